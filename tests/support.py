@@ -1,0 +1,35 @@
+"""Helpers that tests of every package use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT / "tests" / "data"
+
+
+def require(present, reason):
+    """Skip for lack of a model or a system package, except where .ci/run has installed them."""
+    if present:
+        return
+    if os.environ.get("NPUMAT_REQUIRE_ALL"):
+        pytest.fail(f"NPUMAT_REQUIRE_ALL is set, but {reason}")
+    pytest.skip(reason)
+
+
+def run_python(*arguments, check=True, timeout=600, cwd=None, **environment):
+    """Run this interpreter in a child process, with extra environment variables."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+    )
+    if check:
+        assert done.returncode == 0, done.stdout + done.stderr
+    return done
