@@ -31,7 +31,8 @@ class Mode(NamedTuple):
     - an MX format such as "mxfp8_e4m3": an `MXArray`, likewise.
 
     `c` is the type of the unrounded sums: float32 or wider, or int32 or wider. Integer sums
-    must be exact; the caller keeps K small enough for `c` to hold them.
+    must be exact; the caller keeps K small enough for `c` to hold them. A mode whose `c` is
+    float16 or bfloat16 is used only for a result of that type, with no bias or scale to apply.
     """
 
     a: str

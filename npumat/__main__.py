@@ -1,0 +1,5 @@
+import sys
+
+from npumat._cli import main
+
+sys.exit(main())

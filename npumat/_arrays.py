@@ -1,0 +1,89 @@
+"""Takes arrays from anywhere, and hands on aligned ndarrays in this machine's byte order."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from npumat._dtypes import Array, DType, by_name, integer_range, is_float, name_of
+
+_SMALL_BYTES = 2**26
+
+
+def as_array(x: Any, name: str) -> Array:
+    """`x` as a numeric ndarray, without a copy where possible. Errors name the argument."""
+    array: Array = x if type(x) is np.ndarray else _foreign(x, name)
+    if not _is_numeric(array.dtype):
+        found = f"{type(x).__name__} of {array.dtype}" if array.ndim else type(x).__name__
+        raise TypeError(f"{name} must be an array of numbers, not {found}")
+    if not (array.dtype.isnative and array.flags.aligned):
+        return array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+@cache
+def _is_numeric(dtype: DType) -> bool:
+    name = name_of(dtype)
+    return is_float(name) or name in ("complex64", "complex128") or bool(integer_range(name))
+
+
+def _foreign(x: Any, name: str) -> Array:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        return _from_torch(torch, x, name)
+    masked = sys.modules.get("numpy.ma")
+    if masked is not None and masked.is_masked(x):
+        raise TypeError(f"{name} has masked elements; choose their value with {name}.filled()")
+    try:
+        if isinstance(x, bytes):
+            return np.frombuffer(x, np.uint8)
+        if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
+            return np.from_dlpack(x)
+        return np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a regular array: {error}") from None
+    except (TypeError, BufferError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from None
+
+
+def _from_torch(torch: Any, tensor: Any, name: str) -> Array:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise TypeError(
+            f"{name} must be a dense CPU tensor, not {tensor.layout} on {tensor.device}"
+        )
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    type_name = str(tensor.dtype).removeprefix("torch.")
+    try:
+        if type_name == "bfloat16" or type_name.startswith("float8"):
+            bits = tensor.view(torch.int16 if type_name == "bfloat16" else torch.uint8)
+            return np.asarray(bits.numpy().view(by_name(type_name)))
+        return np.asarray(tensor.numpy())
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from None
+
+
+def check_size(shape: tuple[int, ...], itemsize: int, what: str) -> None:
+    """Refuse an array that cannot fit. Linux would grant it, and kill the process later."""
+    size = math.prod(shape) * itemsize
+    if size > _SMALL_BYTES and size > _machine_bytes():
+        raise TooLargeError(
+            f"{what} of shape {shape} is too large: it needs {size / 2**30:,.1f} GiB, "
+            f"and this machine has {_machine_bytes() / 2**30:,.1f} GiB of memory"
+        )
+
+
+class TooLargeError(ValueError, MemoryError):
+    """NumPy raises either of the two for such a shape, so callers may catch either."""
+
+
+@cache
+def _machine_bytes() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return sys.maxsize
