@@ -1,0 +1,41 @@
+"""Products in plain NumPy, with none of our C: the strategies "scalar" and "residue_first"."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from npumat._dtypes import Array
+from npumat._kernels import panels
+from npumat._kernels.products import unpack_nibbles
+from npumat._quant.rows import Rows
+
+_TILE = 32
+
+
+def dense_product(a: Array, b: Array, out: Array) -> None:
+    product = panels.integer_product if b.dtype == np.int8 else panels.float_product
+    with np.errstate(all="ignore"):
+        product(a, lambda rows, panel: np.copyto(panel, b[rows]), out, transposed=b.flags.fnc)
+
+
+def nibble_product(a: Array, b: Array, out: Array) -> None:
+    k = a.shape[1]
+    panels.integer_product(a, lambda rows, panel: np.copyto(panel, unpack_nibbles(b[rows], k)), out)
+
+
+def quantized_product(a: Array, b: Rows, out: Array) -> None:
+    from npumat._quant import decode_rows
+
+    panels.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
+
+
+def residue_first_product(a: Array, b: Array, out: Array) -> None:
+    """Sums the partial tile at the start of K, and then the whole ones: nothing is padded."""
+    with np.errstate(all="ignore"):
+        a = a.astype(np.float32)
+        residue = a.shape[1] % _TILE or a.shape[1]
+        dense_product(a[:, :residue], b[:, :residue], out)
+        if residue < a.shape[1]:
+            rest = np.empty_like(out)
+            dense_product(a[:, residue:], b[:, residue:], rest)
+            out += rest
