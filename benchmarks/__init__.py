@@ -1,0 +1,1 @@
+"""Times npumat beside its peers: `python -m benchmarks`."""
