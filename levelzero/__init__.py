@@ -1,1 +1,21 @@
-"""Intel GPUs through oneAPI Level Zero."""
+"""Intel GPUs through oneAPI Level Zero: the C API, a capability probe, and a matmul backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from levelzero._capi import get_ffi as _get_ffi
+from levelzero._capi import load
+from levelzero._discovery import probe
+from levelzero._records import Answer, DeviceInfo, DotProduct, DriverInfo, IpVersion
+
+# `ffi` and `lib` are left out, so that `import *` loads nothing.
+__all__ = ["Answer", "DeviceInfo", "DotProduct", "DriverInfo", "IpVersion", "load", "probe"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ffi":
+        return _get_ffi()
+    if name == "lib":
+        return load()
+    raise AttributeError(f"module 'levelzero' has no attribute {name!r}")

@@ -1,0 +1,153 @@
+"""Initialises Level Zero, and pairs the handles of each device with its record."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from levelzero import _diagnosis
+from levelzero._capi import VARIABLE, check, find_loader, load, new_struct
+from levelzero._queries import fetch, handles, read_device, read_driver
+from levelzero._records import DeviceInfo, DriverInfo
+from npumat._errors import DeviceError, UnavailableError
+from npumat._handles import forked_message
+from npumat._library import Library, SharedObject
+
+
+class Found(NamedTuple):
+    """A device. Neither handle is ever freed: both last as long as the process."""
+
+    driver: Any
+    device: Any
+    record: DeviceInfo
+    sub_devices: tuple[Found, ...]
+
+
+# The process that initialised each library, and a lock for the loader's own lists of drivers.
+_owners: weakref.WeakKeyDictionary[Library, tuple[int, threading.RLock]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def probe(library: Library | None = None) -> tuple[DeviceInfo, ...]:
+    """Every Level Zero device: discrete GPUs, then integrated ones, then others such as NPUs.
+
+    Raises UnavailableError, with the cause and the fix, if there is none. `library` stands in
+    for the system's loader.
+    """
+    return tuple(found.record for found in discover(resolve(library)))
+
+
+def resolve(library: Library | None) -> Library:
+    """`library`, or the system's loader. A machine with no device finds out without parsing C."""
+    if library is not None:
+        if not isinstance(library, Library):
+            raise TypeError(f"library must be such as levelzero.load() returns, not {library!r}")
+        return library
+    try:
+        loader = find_loader()
+    except UnavailableError as error:
+        if os.environ.get(VARIABLE):
+            raise
+        raise UnavailableError("; ".join([str(error), *_diagnosis.hardware_causes()])) from None
+    if _diagnosis.has_no_device_file() and (code := _bare_init(loader)):
+        raise UnavailableError(_diagnosis.explain(loader.path, f"zeInit returned {code:#x}"))
+    return load()
+
+
+@cache
+def _bare_init(loader: SharedObject) -> int:
+    address = loader.address_of("zeInit") or 0
+    return int(ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32)(address)(0))
+
+
+def discover(lib: Library) -> list[Found]:
+    """The devices of every driver that answers, in the order of their npumat names."""
+    found: list[Found] = []
+    failures: list[DeviceError] = []
+    seen: set[bytes] = set()
+    for driver in _drivers(lib):
+        try:
+            info, uuid = read_driver(lib, driver)
+            if any(uuid) and uuid in seen:  # one driver under two handles
+                continue
+            devices = handles(lib, "zeDeviceGet", "ze_device_handle_t", driver)
+            found += [_describe(lib, driver, info, device) for device in devices]
+            seen.add(uuid)
+        except DeviceError as error:
+            failures.append(error)
+    if failures and not any(each.record.kind == "gpu" for each in found):
+        raise failures[0]
+    if not found:
+        raise UnavailableError(_diagnosis.explain(lib.path, "its drivers list none"))
+    found.sort(key=lambda each: (each.record.kind != "gpu", each.record.integrated))
+    notes = tuple(f"another driver was left out: {error}" for error in failures)
+    return [_named(each, f"levelzero:{index}", notes) for index, each in enumerate(found)]
+
+
+def walk(devices: tuple[Found, ...] | list[Found]) -> Iterator[Found]:
+    """Each device, followed by its sub-devices."""
+    for found in devices:
+        yield found
+        yield from walk(found.sub_devices)
+
+
+def _drivers(lib: Library) -> list[Any]:
+    """Both ways to initialise, merged: zeInitDrivers hides old drivers; zeInit is deprecated."""
+    pid, lock = _owners.setdefault(lib, (os.getpid(), threading.RLock()))
+    if pid != os.getpid():
+        raise UnavailableError(forked_message("Level Zero driver"))
+    drivers: list[Any] = []
+    failures = []
+    with lock:
+        for way in (_init, _init_drivers) if hasattr(lib, "zeInitDrivers") else (_init,):
+            try:
+                drivers += way(lib)
+            except DeviceError as error:
+                failures.append(str(error))
+    if not drivers:
+        _owners.pop(lib, None)
+        finding = failures[0] if failures else "it lists no driver"
+        raise UnavailableError(_diagnosis.explain(lib.path, finding))
+    return list(dict.fromkeys(drivers))
+
+
+def _init(lib: Library) -> list[Any]:
+    # The flags of the first call hold for the whole process, so exclude nothing.
+    check("zeInit", lib.zeInit(0))
+    return handles(lib, "zeDriverGet", "ze_driver_handle_t")
+
+
+def _init_drivers(lib: Library) -> list[Any]:
+    flags = lib.ZE_INIT_DRIVER_TYPE_FLAG_GPU | lib.ZE_INIT_DRIVER_TYPE_FLAG_NPU
+    wanted = new_struct("ze_init_driver_type_desc_t", "INIT_DRIVER_TYPE_DESC", flags=flags)
+    items, count = fetch(
+        "zeInitDrivers", lambda *rest: lib.zeInitDrivers(*rest, wanted), "ze_driver_handle_t"
+    )
+    return list(items[0:count])
+
+
+def _describe(lib: Library, driver: Any, info: DriverInfo, device: Any, root: bool = True) -> Found:
+    record = read_device(lib, device, info)
+    parts = []
+    if root and record.kind == "gpu":
+        parts = handles(lib, "zeDeviceGetSubDevices", "ze_device_handle_t", device)
+    described = tuple(_describe(lib, driver, info, part, root=False) for part in parts)
+    return Found(driver, device, record, described)
+
+
+def _named(found: Found, name: str, notes: tuple[str, ...] = ()) -> Found:
+    parts = tuple(_named(part, f"{name}.{index}") for index, part in enumerate(found.sub_devices))
+    record = replace(
+        found.record,
+        device=name,
+        sub_devices=tuple(part.record for part in parts),
+        notes=found.record.notes + notes,
+    )
+    return found._replace(record=record, sub_devices=parts)

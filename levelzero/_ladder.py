@@ -1,0 +1,81 @@
+"""Turns what a GPU's driver said into an answer for each path, from the best source that it has.
+
+In order: the dot-product extension, Intel's module properties, the IP version, the module flags.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from levelzero import _chips
+from levelzero._extension import Words, decode
+from levelzero._records import DotProduct, IpVersion
+
+_UNKNOWN = DotProduct(None, "none")
+
+
+class Evidence(NamedTuple):
+    """None stands for a query that the driver did not answer."""
+
+    api_version: tuple[int, int]
+    extension: Words | None
+    intel_dp4a: bool | None
+    intel_dpas: bool | None
+    ip_version: IpVersion | None
+    module_dp4a: bool
+
+
+class Verdict(NamedTuple):
+    dp4a: DotProduct
+    dpas: DotProduct
+    bdpas: DotProduct
+    notes: tuple[str, ...] = ()
+
+
+def judge(evidence: Evidence) -> Verdict:
+    older = _without_extension(evidence)
+    if evidence.extension is None:
+        return older
+    paths = decode(evidence.extension, evidence.api_version)
+    notes = tuple(
+        _conflict(name, new, old)
+        for name, new, old in zip(("DP4A", "DPAS", "BDPAS"), paths, older[:3], strict=True)
+        if old.supported not in (None, new.supported)
+    )
+    return Verdict(*paths, notes)
+
+
+def _without_extension(evidence: Evidence) -> Verdict:
+    ip = evidence.ip_version
+    known = _chips.generation(ip)
+    dp4a, dpas, bdpas = known[1:] if known else (_UNKNOWN,) * 3
+    notes = []
+
+    # A clear DP4A flag proves little: old drivers leave both clear on GPUs that have it.
+    if evidence.intel_dp4a:
+        dp4a = _chips.dp4a("intel_module_properties")
+    elif evidence.module_dp4a and not dp4a:
+        dp4a = _chips.dp4a("module_flags")
+    elif evidence.intel_dp4a is False and ip is not None and not dp4a:
+        dp4a = _chips.absent("intel_module_properties")
+
+    if evidence.intel_dpas is not None:
+        said = DotProduct(True, "intel_module_properties")
+        if not evidence.intel_dpas:
+            said = _chips.absent(said.source)
+        if dpas.supported not in (None, said.supported):
+            notes.append(_conflict("DPAS", said, dpas))
+            bdpas = _UNKNOWN  # the table does not describe this device
+        dpas = replace(dpas, source=said.source) if dpas and said else said
+
+    if ip is None:
+        notes.append("the driver gives no IP version; Intel's does from release 23.09")
+    elif known is None:
+        notes.append(f"IP version {ip} is new to npumat: what the driver does not say is unknown")
+    return Verdict(dp4a, dpas, bdpas, tuple(notes))
+
+
+def _conflict(name: str, trusted: DotProduct, other: DotProduct) -> str:
+    said, denied = ("yes", "no") if trusted else ("no", "yes")
+    return f"{name}: {trusted.source} says {said}, but {other.source} says {denied}"

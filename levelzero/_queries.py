@@ -1,0 +1,207 @@
+"""Asks a driver about itself and about a device, and makes the records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from levelzero import _chips
+from levelzero._capi import check, get_ffi, new_struct
+from levelzero._extension import UNWRITTEN, Words, unknown_capabilities
+from levelzero._ladder import Evidence, Verdict, judge
+from levelzero._records import DeviceInfo, DriverInfo, IpVersion
+from npumat._library import Library
+
+INTEL = 0x8086
+DOT_PRODUCT = "ZE_extension_device_compute_dotproduct_ext_properties"
+_INTEL_DP = "ZE_intel_experimental_device_module_dp_properties"
+_IP_VERSION = "ZE_extension_device_ip_version"
+_EU_COUNT = "ZE_extension_eu_count"
+_PCI = "ZE_extension_pci_properties"
+_KINDS: dict[int, Any] = {1: "gpu", 2: "cpu", 3: "fpga", 4: "mca", 5: "npu"}
+_MOST_ITEMS = 4096
+
+# The parent struct of each query.
+_PARENTS = {
+    "zeDeviceGetProperties": ("ze_device_properties_t", "DEVICE_PROPERTIES"),
+    "zeDeviceGetComputeProperties": ("ze_device_compute_properties_t", "DEVICE_COMPUTE_PROPERTIES"),
+    "zeDeviceGetModuleProperties": ("ze_device_module_properties_t", "DEVICE_MODULE_PROPERTIES"),
+}
+# For each extension: the query that it is chained to, its struct, its stype, its fields.
+_CHAINED = {
+    DOT_PRODUCT: (
+        "zeDeviceGetComputeProperties",
+        "ze_device_compute_dotproduct_ext_properties_t",
+        "DEVICE_COMPUTE_DOTPRODUCT_EXT_PROPERTIES",
+        Words._fields,
+    ),
+    _INTEL_DP: (
+        "zeDeviceGetModuleProperties",
+        "ze_intel_device_module_dp_exp_properties_t",
+        "ZE_STRUCTURE_INTEL_DEVICE_MODULE_DP_EXP_PROPERTIES",
+        ("flags",),
+    ),
+    _IP_VERSION: (
+        "zeDeviceGetProperties",
+        "ze_device_ip_version_ext_t",
+        "DEVICE_IP_VERSION_EXT",
+        ("ipVersion",),
+    ),
+    _EU_COUNT: ("zeDeviceGetProperties", "ze_eu_count_ext_t", "EU_COUNT_EXT", ("numTotalEUs",)),
+}
+
+
+def fetch(
+    function: str, call: Callable[[Any, Any], int], kind: str, stype: int | None = None
+) -> tuple[Any, int]:
+    """An array and its length from a function that first tells the count and then fills it."""
+    ffi = get_ffi()
+    count = ffi.new("uint32_t *")
+    check(function, call(count, ffi.NULL))
+    room = count[0] = min(count[0], _MOST_ITEMS)
+    items = ffi.new(f"{kind}[]", room)
+    if room:
+        for item in items if stype is not None else ():
+            item.stype = stype
+        check(function, call(count, items))
+    return items, min(room, count[0])
+
+
+def handles(lib: Library, function: str, kind: str, *parent: Any) -> list[Any]:
+    """The handles that `function` enumerates."""
+    items, count = fetch(function, lambda *rest: getattr(lib, function)(*parent, *rest), kind)
+    return list(items[0:count])
+
+
+def read_driver(lib: Library, driver: Any) -> tuple[DriverInfo, bytes]:
+    """A driver's record, and its UUID."""
+    api = lib.ffi.new("ze_api_version_t *")
+    check("zeDriverGetApiVersion", lib.zeDriverGetApiVersion(driver, api))
+    properties = new_struct("ze_driver_properties_t", "DRIVER_PROPERTIES")
+    check("zeDriverGetProperties", lib.zeDriverGetProperties(driver, properties))
+    items, count = fetch(
+        "zeDriverGetExtensionProperties",
+        lambda *rest: lib.zeDriverGetExtensionProperties(driver, *rest),
+        "ze_driver_extension_properties_t",
+    )
+    extensions = tuple(_text(item.name) for item in items[0:count])
+    number = properties.driverVersion
+    # The number is opaque, but Intel's GPU driver makes it 0x01030000 plus its build.
+    version = f"1.3.{number - 0x01030000}" if 0x0103 <= number >> 16 <= 0x010F else str(number)
+    return DriverInfo(version, divmod(api[0], 0x10000), extensions), bytes(properties.uuid.id)
+
+
+def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
+    """A device's record, as yet without its npumat name or its sub-devices."""
+    basics = _query(lib, "zeDeviceGetProperties", handle)
+    kind = _KINDS.get(basics.type, "unknown")
+    # An NPU has no module properties, and its IP version is a number of another kind.
+    compute, module = (
+        _query(lib, function, handle) if kind == "gpu" else new_struct(*_PARENTS[function])
+        for function in ("zeDeviceGetComputeProperties", "zeDeviceGetModuleProperties")
+    )
+    units = basics.numSlices * basics.numSubslicesPerSlice * basics.numEUsPerSubslice
+    ip = words = None
+    verdict = Verdict(*[_chips.absent("device_type")] * 3, notes=())
+    if kind == "gpu":
+        evidence = _evidence(lib, handle, driver, basics.vendorId == INTEL, module.flags)
+        ip, words, verdict = evidence.ip_version, evidence.extension, judge(evidence)
+        if _EU_COUNT in driver.extensions:
+            (units,) = _chained(lib, handle, driver, _EU_COUNT) or (units,)
+    notes = verdict.notes
+    if kind == "gpu" and words is None and DOT_PRODUCT in driver.extensions:
+        notes += ("the driver lists the dot-product extension, but does not fill it in",)
+    known = _chips.generation(ip)
+    return DeviceInfo(
+        device="",
+        name=_text(basics.name),
+        kind=kind,
+        vendor_id=basics.vendorId,
+        device_id=basics.deviceId,
+        uuid=bytes(basics.uuid.id).hex(),
+        pci_address=_pci_address(lib, handle) if _PCI in driver.extensions else None,
+        integrated=bool(basics.flags & lib.ZE_DEVICE_PROPERTY_FLAG_INTEGRATED),
+        ip_version=ip,
+        family=known.family if known else None,
+        driver=driver,
+        dp4a=verdict.dp4a,
+        dpas=verdict.dpas,
+        bdpas=verdict.bdpas,
+        extension_words=None if words is None else tuple(words),
+        unknown_capability_bits=0 if words is None else unknown_capabilities(words),
+        execution_units=units,
+        memory_size=_memory_size(lib, handle) if kind == "gpu" else 0,
+        max_allocation=basics.maxMemAllocSize,
+        local_memory_size=compute.maxSharedLocalMemory,
+        sub_group_sizes=tuple(sorted(list(compute.subGroupSizes)[: compute.numSubGroupSizes])),
+        max_total_group_size=compute.maxTotalGroupSize,
+        max_group_size=(compute.maxGroupSizeX, compute.maxGroupSizeY, compute.maxGroupSizeZ),
+        max_group_count=(compute.maxGroupCountX, compute.maxGroupCountY, compute.maxGroupCountZ),
+        spirv_version=divmod(module.spirvVersionSupported, 0x10000),
+        fp16=bool(module.flags & lib.ZE_DEVICE_MODULE_FLAG_FP16),
+        fp64=bool(module.flags & lib.ZE_DEVICE_MODULE_FLAG_FP64),
+        sub_devices=(),
+        notes=notes,
+    )
+
+
+def _evidence(lib: Library, handle: Any, driver: DriverInfo, intel: bool, flags: int) -> Evidence:
+    words = _chained(lib, handle, driver, DOT_PRODUCT) if DOT_PRODUCT in driver.extensions else None
+    # These two are asked even if unlisted: whether the answer was written tells more.
+    dp = _chained(lib, handle, driver, _INTEL_DP) if intel else None
+    (ip,) = (_chained(lib, handle, driver, _IP_VERSION) if intel else None) or (0,)
+    return Evidence(
+        api_version=driver.api_version,
+        extension=Words(*words) if words else None,
+        intel_dp4a=bool(dp[0] & lib.ZE_INTEL_DEVICE_MODULE_EXP_FLAG_DP4A) if dp else None,
+        intel_dpas=bool(dp[0] & lib.ZE_INTEL_DEVICE_MODULE_EXP_FLAG_DPAS) if dp else None,
+        ip_version=IpVersion(ip >> 22, ip >> 14 & 255, ip & 63) if ip else None,
+        module_dp4a=bool(flags & lib.ZE_DEVICE_MODULE_FLAG_DP4A),
+    )
+
+
+def _query(lib: Library, function: str, handle: Any) -> Any:
+    properties = new_struct(*_PARENTS[function])
+    check(function, getattr(lib, function)(handle, properties))
+    return properties
+
+
+def _chained(lib: Library, handle: Any, driver: DriverInfo, name: str) -> Sequence[int] | None:
+    """The fields of extension `name`, or None if the driver left the first one as it was."""
+    function, kind, stype, fields = _CHAINED[name]
+    child = new_struct(kind, stype, **dict.fromkeys(fields, UNWRITTEN))
+    code = getattr(lib, function)(handle, new_struct(*_PARENTS[function], pNext=child))
+    if code in (
+        lib.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+        lib.ZE_RESULT_ERROR_UNSUPPORTED_ENUMERATION,
+    ):
+        return None
+    if code and name not in driver.extensions:
+        return None
+    check(function, code)
+    values = [getattr(child, field) for field in fields]
+    return None if values[0] == UNWRITTEN else values
+
+
+def _memory_size(lib: Library, handle: Any) -> int:
+    items, count = fetch(
+        "zeDeviceGetMemoryProperties",
+        lambda *rest: lib.zeDeviceGetMemoryProperties(handle, *rest),
+        "ze_device_memory_properties_t",
+        lib.ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES,
+    )
+    return sum(item.totalSize for item in items[0:count])
+
+
+def _pci_address(lib: Library, handle: Any) -> str | None:
+    pci = new_struct("ze_pci_ext_properties_t", "PCI_EXT_PROPERTIES")
+    query = getattr(lib, "zeDevicePciGetPropertiesExt", None)
+    if query is None or query(handle, pci):
+        return None
+    at = pci.address
+    return f"{at.domain:04x}:{at.bus:02x}:{at.device:02x}.{at.function:x}"
+
+
+def _text(characters: Any) -> str:
+    text: str = get_ffi().string(characters).decode(errors="replace")
+    return text

@@ -1,0 +1,130 @@
+"""What the probe returns. In every record None means unknown, which is never the same as no."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from levelzero._pairing import element_type, offers
+
+Source: TypeAlias = Literal[
+    "extension", "intel_module_properties", "ip_version", "module_flags", "device_type", "none"
+]
+
+
+class IpVersion(NamedTuple):
+    """The generation of an Intel GPU, such as 20.1.0 for Battlemage G21."""
+
+    architecture: int
+    release: int
+    revision: int
+
+    def __str__(self) -> str:
+        return f"{self.architecture}.{self.release}.{self.revision}"
+
+
+@dataclass(frozen=True, slots=True)
+class DotProduct:
+    """One dot-product path of a device: DP4A, DPAS or BDPAS."""
+
+    supported: bool | None
+    #: Where `supported` comes from, and where the fields after `details_source` do.
+    source: Source
+    details_source: Source = "none"
+    simd_widths: tuple[int, ...] | None = None
+    depths: tuple[int, ...] | None = None
+    row_counts: tuple[int, ...] | None = None
+    input_types: tuple[str, ...] | None = None
+    output_types: tuple[str, ...] | None = None
+    scale_types: tuple[str, ...] | None = None
+    #: Bits that the driver set in the extension's type fields, and that have no name yet.
+    unknown_input_bits: int = 0
+    unknown_output_bits: int = 0
+
+    def __bool__(self) -> bool:
+        return self.supported is True
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The result of `DeviceInfo.can_multiply`. It is true only when the answer is a known yes."""
+
+    supported: bool | None
+    #: "dpas", "bdpas" or "dp4a", if the answer is yes.
+    path: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.supported is True
+
+
+@dataclass(frozen=True, slots=True)
+class DriverInfo:
+    """A Level Zero driver."""
+
+    #: For Intel's GPU driver the last part is the build: 1.3.39122 is release 26.27.39122.
+    version: str
+    api_version: tuple[int, int]
+    extensions: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    """A Level Zero device. Sizes are in bytes. The limits of kernels are zero except on a GPU."""
+
+    #: Its name for `npumat.device`, such as "levelzero:0", or "levelzero:0.1" for a sub-device.
+    device: str
+    name: str
+    kind: Literal["gpu", "npu", "cpu", "fpga", "mca", "unknown"]
+    vendor_id: int
+    device_id: int
+    uuid: str
+    pci_address: str | None
+    integrated: bool
+    ip_version: IpVersion | None
+    #: The products that have this IP version, if it is one that we know.
+    family: str | None
+    driver: DriverInfo
+
+    dp4a: DotProduct
+    dpas: DotProduct
+    bdpas: DotProduct
+    #: The extension's seven words as the driver wrote them, and the nameless bits of the first.
+    extension_words: tuple[int, ...] | None
+    unknown_capability_bits: int
+
+    execution_units: int
+    memory_size: int
+    max_allocation: int
+    local_memory_size: int
+    sub_group_sizes: tuple[int, ...]
+    max_total_group_size: int
+    max_group_size: tuple[int, int, int]
+    max_group_count: tuple[int, int, int]
+    spirv_version: tuple[int, int]
+    fp16: bool
+    fp64: bool
+
+    sub_devices: tuple[DeviceInfo, ...]
+    #: Contradictions between the sources, and why something is unknown.
+    notes: tuple[str, ...]
+
+    def can_multiply(
+        self, a: Any, b: Any = None, out: Any = None, *, scale: str | None = None
+    ) -> Answer:
+        """Whether a dot-product instruction multiplies `a` by `b` into `out`, and which.
+
+        Types are names or dtypes. `b` defaults to `a`, and `out` to any type. `scale` asks for
+        block scales of that type, which only BDPAS applies.
+        """
+        a = element_type(a, "a")
+        b = a if b is None else element_type(b, "b")
+        out = None if out is None else element_type(out, "out")
+        scale = None if scale is None else element_type(scale, "scale")
+        supported: bool | None = False
+        for path in ("dpas", "bdpas", "dp4a"):
+            offered = offers(path, getattr(self, path), a, b, out, scale)
+            if offered:
+                return Answer(True, path)
+            if offered is None:
+                supported = None
+        return Answer(supported)
