@@ -1,0 +1,138 @@
+"""Integer codes with a scale, and perhaps a zero point, for each layer, channel or group."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from npumat._dtypes import Array
+from npumat._quant.base import QuantizedArray, make_rows
+from npumat._quant.checks import (
+    as_integers,
+    as_scales,
+    check_axis,
+    check_group_size,
+    owned,
+    per_group,
+)
+from npumat._quant.formats import AFFINE_FORMATS, check_choice
+from npumat._quant.packing import pack_codes
+
+
+class AffineArray(QuantizedArray):
+    """int8 or int4 codes, stored packed. A value is (code - zero point) * scale.
+
+    `axis` is the axis that a product sums over, or None for one scale in all. Along it, each run
+    of `group_size` codes (the last may be short; None means all) shares a scale, so `scales` and
+    `zero_points` have the shape of `codes` with the number of groups on that axis. Codes and zero
+    points are signed. The arguments are copied.
+    """
+
+    __module__ = "npumat"
+    __slots__ = ()
+
+    def __init__(
+        self,
+        codes: Any,
+        scales: Any,
+        zero_points: Any = None,
+        *,
+        format: str,
+        axis: int | None,
+        group_size: int | None = None,
+    ) -> None:
+        check_choice(format, AFFINE_FORMATS, "format")
+        codes = as_integers(codes, "codes", AFFINE_FORMATS[format], format)
+        position = check_axis(axis, codes.ndim, "codes")
+        group_size = check_group_size(group_size, axis)
+        grouping = codes.shape, None if axis is None else position, group_size
+        scales = owned(per_group(as_scales(scales, "scales"), "scales", *grouping))
+        if zero_points is not None:
+            zero_points = as_integers(zero_points, "zero_points", AFFINE_FORMATS[format], format)
+            zero_points = per_group(zero_points, "zero_points", *grouping).astype(np.int8, "C")
+        data = pack_codes(np.moveaxis(codes, position, -1), format)
+        rows = make_rows(format, data, scales, zero_points, codes.shape[position], group_size)
+        self._set(rows, position, group_size, axis is None)
+
+    @property
+    def zero_points(self) -> Array | None:
+        """int8, read-only and shaped like `scales`, or None if the array is symmetric."""
+        zero_points = self._compact().zero_points
+        return None if zero_points is None else self._shown(zero_points)
+
+    @property
+    def group_size(self) -> int | None:
+        """The codes that share a scale, or None if a whole channel or layer does."""
+        return self._group_size
+
+    @property
+    def group_index(self) -> Array | None:
+        """The group of each index along `axis` (GPTQ's g_idx), or None if groups are runs."""
+        index = self._rows.group_index
+        return None if index is None else np.broadcast_to(index, index.shape)
+
+    @classmethod
+    def from_awq(cls, qweight: Any, qzeros: Any, scales: Any) -> AffineArray:
+        """An AWQ GEMM weight, as an array (..., N, K).
+
+        `qweight` is int32 [..., K, N/8], `qzeros` int32 [..., K/G, N/8], `scales` [..., K/G, N].
+        """
+        from npumat._quant.awq import read_awq
+
+        rows = read_awq(qweight, qzeros, scales)
+        return cls._wrap(rows, -1, rows.group_size)
+
+    def to_awq(self) -> tuple[Array, Array, Array]:
+        """(qweight, qzeros, scales) in AWQ's GEMM layout, for an int4 weight with `axis` as K."""
+        from npumat._quant.awq import write_awq
+
+        if self.ndim < 2 or self._position < self.ndim - 2:
+            raise ValueError(f"to_awq needs a matrix quantised along one of its axes, not {self}")
+        return write_awq(self._rows_along(-1 if self.axis is None else self.axis))
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Any,
+        qzeros: Any,
+        scales: Any,
+        g_idx: Any = None,
+        *,
+        version: int = 1,
+        bits: int = 4,
+        group_size: int | None = None,
+    ) -> AffineArray:
+        """A GPTQ weight of 4 or 8 bits, as an array (..., N, K).
+
+        With 4 bits, `qweight` is int32 [..., K/8, N], `qzeros` int32 [..., groups, N/8], `scales`
+        [..., groups, N] and `g_idx` [K]. Version 1 stores each zero point less one. `group_size`
+        is needed only where there is no `g_idx` and the shapes leave it in doubt.
+        """
+        from npumat._quant.gptq import read_gptq
+
+        rows = read_gptq(qweight, qzeros, scales, g_idx, version, bits, group_size)
+        return cls._wrap(rows, -1, rows.group_size)
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        packed: Any,
+        scale: Any,
+        shape: Any,
+        zero_point: Any = None,
+        g_idx: Any = None,
+        *,
+        bits: int = 4,
+        group_size: int | None = None,
+    ) -> AffineArray:
+        """A compressed-tensors pack-quantized weight of 4 or 8 bits, as an array (..., N, K).
+
+        The arguments are its weight_packed, weight_scale, weight_shape, weight_zero_point and
+        weight_g_idx. `group_size` is needed only if the last group is short.
+        """
+        from npumat._quant.compressed import read_compressed
+
+        rows = read_compressed(packed, scale, shape, zero_point, g_idx, bits, group_size)
+        per_layer = not rows.scales.ndim
+        return cls._wrap(rows, -1, None if per_layer else rows.group_size, per_layer)

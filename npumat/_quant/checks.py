@@ -1,0 +1,118 @@
+"""Checks of the arguments that make up a quantised array. Each error names its argument."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from npumat._arrays import as_array
+from npumat._dtypes import Array, integer_range, is_float, name_of
+from npumat._quant.formats import SCALE_TYPES, group_count
+
+
+def as_integer(value: Any, name: str) -> int:
+    if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def check_axis(axis: Any, ndim: int, name: str) -> int:
+    """`axis` counted from the front, or the last one for None."""
+    if not ndim:
+        raise ValueError(f"{name} must have at least one axis, but it is a scalar")
+    axis = ndim - 1 if axis is None else as_integer(axis, "axis")
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for {name}, which has {ndim} axes")
+    return int(axis % ndim)
+
+
+def check_group_size(group_size: Any, axis: int | None) -> int | None:
+    if group_size is None:
+        return None
+    size = as_integer(group_size, "group_size")
+    if size < 1:
+        raise ValueError(f"group_size must be positive, or None for one group, not {size}")
+    if axis is None:
+        raise ValueError("group_size needs an axis: axis=None means one scale for the whole array")
+    return size
+
+
+def as_integers(x: Any, name: str, limits: tuple[int, int], purpose: str) -> Array:
+    """`x` as an array of integers within `limits`."""
+    array = as_array(x, name)
+    held = integer_range(name_of(array.dtype))
+    if not array.size:
+        return array.astype(np.int8)
+    if held is None or array.dtype == bool:
+        raise TypeError(f"{name} must be integers, not {array.dtype}")
+    if array.dtype.kind not in "iu":  # int4 and the like, from ml_dtypes
+        array = array.astype(np.int8)
+    if held[0] < limits[0] or held[1] > limits[1]:
+        for value in (int(array.min()), int(array.max())):
+            if not limits[0] <= value <= limits[1]:
+                raise ValueError(
+                    f"{name} must be in {limits[0]}..{limits[1]} for {purpose}, but holds {value}"
+                )
+    return array
+
+
+def as_scales(x: Any, name: str) -> Array:
+    """`x` in one of the scale types; other real numbers become float32."""
+    array = as_array(x, name)
+    found = name_of(array.dtype)
+    if found in SCALE_TYPES:
+        return array
+    if found == "bool" or not (is_float(found) or integer_range(found)):
+        raise TypeError(f"{name} must be real numbers, not {found}")
+    return narrowed(array, name)
+
+
+def narrowed(x: Array, name: str) -> Array:
+    """`x` as float32, which must have the range for it."""
+    with np.errstate(all="ignore"):
+        narrow = x.astype(np.float32, order="C")
+    if x.itemsize > 4 and np.any(np.isinf(narrow) & np.isfinite(x)):
+        raise ValueError(f"{name} has a finite value beyond the range of float32")
+    return narrow
+
+
+def per_group(
+    values: Array, name: str, shape: tuple[int, ...], axis: int | None, group_size: int | None
+) -> Array:
+    """`values`, one for each group of an array of `shape`, as [..., R, groups].
+
+    One value stands for all, and an axis of one group may be left out. With `axis` None, the one
+    value comes back as a 0-d array.
+    """
+    if axis is None:
+        if values.size != 1:
+            raise ValueError(
+                f"{name} must be one value when axis is None, but has shape {values.shape}"
+            )
+        return values.reshape(())
+    groups = group_count(shape[axis], group_size)
+    others = (*shape[:axis], *shape[axis + 1 :])
+    expected = (*shape[:axis], groups, *shape[axis + 1 :])
+    if values.shape == expected:
+        return np.moveaxis(values, axis, -1)
+    if groups == 1 and values.shape == others:
+        return values[..., None]
+    if not values.ndim:
+        return np.broadcast_to(values, (*others, groups))
+    groups_of = "no group_size" if group_size is None else f"groups of {group_size}"
+    raise ValueError(
+        f"{name} must have shape {expected} for an array of shape {shape} with {groups_of} "
+        f"along axis {axis}, not {values.shape}"
+    )
+
+
+def owned(x: Array) -> Array:
+    """`x` in C order, in memory that its caller cannot change: a copy, or a read-only mapping."""
+    root: Any = x
+    while isinstance(root, np.ndarray) and root.base is not None:
+        root = root.base
+    root = root.obj if isinstance(root, memoryview) else root
+    mapped = type(root).__name__ == "mmap" and memoryview(root).readonly
+    return x if mapped and x.flags.c_contiguous else np.array(x, order="C")

@@ -1,0 +1,78 @@
+"""Floats to MX blocks, in the bits of float32, so that no logarithm or cast can round wrongly."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from npumat._dtypes import Array
+from npumat._quant.checks import narrowed
+from npumat._quant.formats import BLOCK, MX_FORMATS, NAN_SCALE, Element, group_count
+from npumat._quant.packing import empty_data, pack_into, row_blocks
+from npumat._quant.rows import Rows
+
+_MANTISSA = 2**23 - 1
+_INFINITY = 0x7F800000
+
+
+def encode_mx(x: Array, format: str, scale_mode: str) -> Rows:
+    """Real numbers [..., K], with any strides, in blocks along K."""
+    data = empty_data(format, x.shape)
+    scales = np.empty((*x.shape[:-1], group_count(x.shape[-1], BLOCK)), np.uint8)
+    carry = _carry(MX_FORMATS[format], scale_mode)
+    for block in row_blocks(x.shape):
+        _encode(_as_float32(x[block]), format, carry, data[block], scales[block])
+    return Rows(format, data, scales, None, x.shape[-1], BLOCK)
+
+
+def _carry(element: Element, scale_mode: str) -> int:
+    """What, added to the bits of a block's maximum, carries just when its scale is to round up."""
+    return {
+        "floor": 0,
+        "ceil": _MANTISSA,
+        "even": 1 << (22 - element.mantissa_bits),
+        "rceil": _MANTISSA - int((element.largest / 2**element.emax - 1) * 2**23),
+    }[scale_mode]
+
+
+def _as_float32(x: Array) -> Array:
+    """A wider number is rounded to odd, so that rounding it again gives the nearest element."""
+    if x.itemsize <= 2 or x.dtype == np.float32:
+        return x.astype(np.float32, copy=False)
+    narrow = narrowed(x, "x")
+    bits = narrow.view(np.int32)
+    inexact = np.isfinite(narrow) & (narrow != x)
+    bits -= inexact & (np.abs(narrow) > np.abs(x.astype(np.float64)))
+    bits |= inexact
+    return narrow
+
+
+def _encode(x: Array, format: str, carry: int, data: Array, scales: Array) -> None:
+    element = MX_FORMATS[format]
+    padded = np.zeros((*scales.shape, BLOCK), np.float32)
+    padded.reshape(*x.shape[:-1], -1)[..., : x.shape[-1]] = x
+    peak = (padded.view(np.int32) & 0x7FFFFFFF).max(axis=-1)
+    broken = peak >= _INFINITY
+    padded[broken] = peak[broken] = 0
+    peak = np.where(peak > _MANTISSA, peak, 2 * peak - 2**23)  # a subnormal, given its mantissa
+    exponents = (((peak + carry) >> 23) - element.emax).clip(0, 254)
+    scales[...] = np.where(broken, NAN_SCALE, exponents)
+    with np.errstate(under="ignore"):
+        padded *= np.ldexp(np.float32(1), 127 - exponents)[..., None]
+    codes = _fixed_codes(padded) if format == "mxint8" else _float_codes(padded, element)
+    pack_into(data, codes.reshape(*x.shape[:-1], -1)[..., : x.shape[-1]], format)
+
+
+def _fixed_codes(x: Array) -> Array:
+    return np.asarray(np.rint(x * np.float32(64)).clip(-128, 127), np.int8)
+
+
+def _float_codes(x: Array, element: Element) -> Array:
+    """Adding a large power of two rounds a magnitude to its step, and leaves a count of steps."""
+    magnitude = np.minimum(np.abs(x), np.float32(element.largest))
+    lowest, shift = (127 + element.emin) << 23, 23 - element.mantissa_bits
+    exponent = np.maximum(magnitude.view(np.int32) & _INFINITY, lowest)
+    large = exponent + (shift << 23)
+    magnitude += large.view(np.float32)
+    codes: Array = magnitude.view(np.int32) - large + ((exponent - lowest) >> shift)
+    codes |= (x.view(np.int32) >> 31) & (1 << (element.bits - 1))
+    return codes

@@ -1,0 +1,86 @@
+"""Codes to bytes and back, and the walk that keeps scratch memory bounded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from npumat._dtypes import Array
+from npumat._quant.formats import is_packed, row_bytes
+from npumat._quant.rows import Rows
+
+_BLOCK_ELEMENTS = 2**17
+
+
+def row_blocks(shape: tuple[int, ...], limit: int = _BLOCK_ELEMENTS) -> Iterator[tuple[Any, ...]]:
+    """Indices that cut an array into runs of whole rows, of `limit` elements or one row."""
+    if not math.prod(shape):
+        return
+    if len(shape) == 1 or math.prod(shape) <= limit:
+        yield (...,)
+        return
+    axis = 0
+    while axis < len(shape) - 2 and math.prod(shape[axis + 1 :]) > limit:
+        axis += 1
+    step = max(1, limit // math.prod(shape[axis + 1 :]))
+    for outer in np.ndindex(*shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*outer, slice(start, start + step))
+
+
+def logical_shape(rows: Rows) -> tuple[int, ...]:
+    return (*rows.data.shape[:-1], rows.length)
+
+
+def empty_data(format: str, shape: tuple[int, ...]) -> Array:
+    """Room for the codes of an array of this shape."""
+    return np.empty((*shape[:-1], row_bytes(format, shape[-1])), np.uint8)
+
+
+def pack_codes(codes: Array, format: str) -> Array:
+    """Integers [..., K], known to be in range, as a new `Rows.data`."""
+    data = empty_data(format, codes.shape)
+    for block in row_blocks(codes.shape):
+        pack_into(data[block], codes[block], format)
+    return data
+
+
+def pack_into(data: Array, codes: Array, format: str) -> None:
+    bits = codes.astype(np.uint8, order="C", copy=False)
+    if not is_packed(format):
+        data[...] = bits
+        return
+    np.bitwise_and(bits[..., 0::2], 15, out=data)
+    data[..., : bits.shape[-1] // 2] |= bits[..., 1::2] << 4
+
+
+def unpack_codes(rows: Rows) -> Array:
+    """One code a byte, [..., R, K]: int8 if affine, else uint8 bits. It may view `rows.data`."""
+    dtype = np.uint8 if rows.format.startswith("mx") else np.int8
+    if not is_packed(rows.format):
+        return rows.data.view(dtype)
+    codes: Array = np.empty(logical_shape(rows), dtype)
+    for block in row_blocks(codes.shape):
+        spread = spread_nibbles(rows.data[block]).view(dtype)[..., : rows.length]
+        codes[block] = (spread << 4) >> 4 if rows.format == "int4" else spread
+    return codes
+
+
+def spread_nibbles(data: Array) -> Array:
+    """uint8 [..., n] as its nibbles [..., 2n], the low one first."""
+    wide = data.astype("<u2", order="C")
+    wide |= wide << 4
+    wide &= 0x0F0F
+    return wide.view(np.uint8)
+
+
+def per_element(values: Array, rows: Rows) -> Array:
+    """One value for each group, [..., R, groups], made to broadcast against [..., R, K]."""
+    if rows.group_index is not None:
+        return values.take(rows.group_index, axis=-1)
+    if values.shape[-1] == 1:
+        return values
+    return np.repeat(values, rows.group_size, axis=-1)[..., : rows.length]

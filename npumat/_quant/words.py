@@ -1,0 +1,116 @@
+"""What the checkpoint layouts share: unsigned codes in int32 words, and a scale for each group."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from npumat._arrays import as_array
+from npumat._dtypes import Array, name_of
+from npumat._quant.checks import as_integer, as_integers, check_group_size
+from npumat._quant.formats import SCALE_TYPES, group_count, row_bytes
+from npumat._quant.packing import empty_data, pack_codes, row_blocks, unpack_codes
+from npumat._quant.rows import Rows
+
+#: XOR with this turns a byte of offset codes into two's complement, and back.
+SIGN_BITS = {"int4": np.uint8(0x88), "int8": np.uint8(0x80)}
+PER_WORD = {"int4": 8, "int8": 4}
+
+
+def format_of(bits: Any) -> str:
+    if as_integer(bits, "bits") not in (4, 8):
+        raise ValueError(f"bits must be 4 or 8, not {bits}")
+    return f"int{bits}"
+
+
+def as_words(x: Any, name: str) -> Array:
+    """A matrix of int32 words, or a stack of them, as uint32."""
+    array = as_array(x, name)
+    if name_of(array.dtype) not in ("int32", "uint32"):
+        raise TypeError(f"{name} must be int32, not {array.dtype}")
+    check_matrix(array, name)
+    return array.view(np.uint32)
+
+
+def as_stored_scales(x: Any, name: str) -> Array:
+    array = as_array(x, name)
+    if name_of(array.dtype) not in SCALE_TYPES:
+        raise TypeError(f"{name} must be float16, bfloat16 or float32, not {array.dtype}")
+    return array
+
+
+def check_matrix(x: Array, name: str) -> None:
+    if x.ndim < 2 or not x.size:
+        raise ValueError(f"{name} must have two or more axes, none empty, not shape {x.shape}")
+
+
+def check_shape(x: Array, name: str, expected: tuple[int, ...], why: str) -> None:
+    if x.shape != expected:
+        raise ValueError(f"{name} must have shape {expected} ({why}), not {x.shape}")
+
+
+def words_to_data(words: Array, format: str, length: int) -> Array:
+    """Words [..., n] of offset codes in plain order, as the `Rows.data` of the first `length`."""
+    data = empty_data(format, (*words.shape[:-1], length))
+    for block in row_blocks(words.shape):
+        raw = np.ascontiguousarray(words[block], "<u4").view(np.uint8)
+        np.bitwise_xor(raw[..., : data.shape[-1]], SIGN_BITS[format], out=data[block])
+    if format == "int4" and length % 2:
+        data[..., -1] &= 15
+    return data
+
+
+def data_to_words(data: Array, format: str, length: int) -> Array:
+    """The reverse of `words_to_data`, as int32. Padding is zero bits."""
+    raw = np.zeros((*data.shape[:-1], group_count(length, PER_WORD[format]) * 4), np.uint8)
+    np.bitwise_xor(data, SIGN_BITS[format], out=raw[..., : row_bytes(format, length)])
+    if format == "int4" and length % 2:
+        raw[..., length // 2] &= 15
+    return raw.view("<i4")
+
+
+def words_to_codes(words: Array, format: str, length: int) -> Array:
+    """Words [..., n] as signed codes [..., length]."""
+    data = words_to_data(words, format, length)
+    return unpack_codes(Rows(format, data, data, None, length, length))
+
+
+def codes_to_words(codes: Array, format: str) -> Array:
+    return data_to_words(pack_codes(codes, format), format, codes.shape[-1])
+
+
+def transposed(x: Array) -> Array:
+    """A copy with the last two axes swapped."""
+    return np.array(x.swapaxes(-1, -2), order="C")
+
+
+def find_groups(
+    length: int, groups: int, g_idx: Any, group_size: Any, name: str, *, divides: bool
+) -> tuple[int, Array | None]:
+    """`Rows.group_size` and `Rows.group_index`, for `groups` scales along K in tensor `name`.
+
+    `divides` says that the layout's writers cut K evenly whenever they can.
+    """
+    size = check_group_size(group_size, 0)
+    if groups > length or (size is not None and group_count(length, size) != groups):
+        of = "" if size is None else f" in groups of {size}"
+        raise ValueError(f"{name} has {groups} groups, which does not fit K = {length}{of}")
+    if g_idx is not None:
+        index = as_integers(g_idx, "g_idx", (0, groups - 1), f"{groups} groups").astype(np.int32)
+        check_shape(index, "g_idx", (length,), "a group for each of K")
+        size = int(np.bincount(index).max())
+        runs = group_count(length, size) == groups and np.all(index == np.arange(length) // size)
+        return size, None if runs else index
+    if size is not None or groups == 1:
+        return min(size or length, length), None
+    power = 1 << (group_count(length, groups) - 1).bit_length()
+    fits = {power} if group_count(length, power) == groups else set()
+    if length % groups == 0:
+        fits = {length // groups} | (set() if divides else fits)
+    if len(fits) != 1:
+        raise ValueError(
+            f"{name} has {groups} groups for K = {length}, which leaves their size in doubt; "
+            "pass g_idx or group_size"
+        )
+    return fits.pop(), None
