@@ -30,6 +30,11 @@ def runtime(chip: str, faults: Faults | None = None, **options: Any) -> Runtime:
     return created
 
 
+def vendor_of(chip: str) -> str:
+    """The package whose backend runs on `chip`."""
+    return {"emu._rknn": "rknpu", "emu._ze": "levelzero", "emu._cann": "ascend"}[_PACKAGES[chip]]
+
+
 def runtime_of(device: Device) -> Runtime:
     """The virtual runtime under an `emu:CHIP` device."""
     found: Runtime | None = getattr(device._backend, "_virtual_runtime", None)
