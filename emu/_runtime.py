@@ -84,6 +84,10 @@ class Runtime(ABC):
         """Whether this version of the library has the function."""
         return hasattr(self, name)
 
+    def _prototype(self, name: str) -> str:
+        """The C type of a pointer to the function, in this version of the library."""
+        return prototypes(self.header)[name]
+
     def _failed(self, name: str, code: int, reason: str) -> None:  # noqa: B027
         """Called for each failure, for vendors that keep or print a last error message."""
 
@@ -112,7 +116,7 @@ class Runtime(ABC):
         return int(self.ffi.cast("uintptr_t", self._callbacks[name]))
 
     def _callback(self, name: str) -> Any:
-        signature = self.ffi.typeof(prototypes(self.header)[name])
+        signature = self.ffi.typeof(self._prototype(name))
         method, kind = getattr(self, name), signature.result.kind
 
         def failure(code: int) -> Any:

@@ -88,6 +88,7 @@ class Backend(ABC):
     #: Whether software stands in for hardware.
     emulated: bool = False
     #: Whether it holds no C handles and may be entered at any time, in a forked child too.
+    #: Such a backend and its weights are dropped rather than closed.
     thread_safe: bool = False
     #: The (M, K, N) of the products that check a mode at first use: enough to reach each kernel.
     check_shapes: Sequence[tuple[int, int, int]] = ((3, 64, 24),)

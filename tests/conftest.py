@@ -1,6 +1,31 @@
+import pytest
 from hypothesis import HealthCheck, settings
+
+import emu
+
+pytest_plugins = ["npumat._pytest", "pytester"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        dest="npumat_devices",
+        metavar="NAME[,NAME]",
+        help="the devices to test; by default emu and every emulated chip",
+    )
+
+
+def pytest_configure(config):
+    if not config.option.npumat_devices:
+        config.option.npumat_devices = ["emu", *(f"emu:{chip}" for chip in emu.CHIPS)]
+
+
+@pytest.fixture
+def device(npumat_device):
+    return npumat_device

@@ -1,0 +1,98 @@
+"""strategy="autotune": times a device's routes on the caller's own operands, once for each shape."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+
+import numpy as np
+
+from npumat._dtypes import Array
+from npumat._errors import DeviceError, UnsupportedError
+from npumat._lowering.forms import Matrix, shape_of
+from npumat._lowering.routes import Need, Route
+from npumat._product import Product
+from npumat._quant import decode_rows
+from npumat._quant.rows import Rows
+
+_ROUNDS = 3
+_HOPELESS = 4  # times the best so far: not worth another round
+_MOST_REMEMBERED = 1024
+
+
+def fastest(product: Product, a: Matrix, need: Need) -> Route:
+    """The quickest route. Numbers of rows share a verdict up to the next power of two."""
+    tuned = product.device._tuned
+    weight = (type(product), product.n, product.k, need.b)
+    key = (weight, need, (shape_of(a)[0] - 1).bit_length())
+    route = tuned.get(key)
+    if route is None or not _accepts(product, a, route):
+        route = _race(product, a, need)
+        if len(tuned) >= _MOST_REMEMBERED:
+            tuned.clear()
+        tuned[key] = route
+        winners = [won for (other, *_), won in list(tuned.items()) if other == weight]
+        product.settle([route, *winners])
+    return route
+
+
+def _accepts(product: Product, a: Matrix, route: Route) -> bool:
+    """Whether a remembered route takes these values too. Only quantised ones can be refused."""
+    try:
+        if isinstance(a, Rows) or product.form.quantized:
+            product._factors(route)
+            product.encode_a(a, route)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _race(product: Product, a: Matrix, need: Need) -> Route:
+    times: dict[Route, float] = {}
+    refusals = []
+    reference: tuple[Route, Array] | None = None
+    tolerance = _tolerance(a, product.source(), need)
+    for route in product.device._sound_routes(need):
+        run = partial(product.run, a, route, None, False)
+        try:
+            sums = run()  # loads the weight, so it is not timed
+        except UnsupportedError as error:
+            refusals.append(str(error))
+            continue
+        reference = reference or (route, sums)
+        if not _agree(sums, reference[1], tolerance):
+            raise DeviceError("autotune", None, f"{route.mode} disagrees with {reference[0].mode}")
+        best = min(times.values(), default=np.inf)
+        for _ in range(_ROUNDS):
+            start = time.perf_counter()
+            run()
+            times[route] = min(times.get(route, np.inf), time.perf_counter() - start)
+            if times[route] > _HOPELESS * best:
+                break
+    if not times:
+        raise UnsupportedError("; ".join(dict.fromkeys(refusals)))
+    return min(times, key=times.__getitem__)
+
+
+def _tolerance(a: Matrix, b: Matrix, need: Need) -> Array:
+    """How far right answers may differ. The rows' norms bound the sum of the terms' sizes."""
+    rounded = need.a.quantized or need.b.quantized or need.final
+    relative = (shape_of(a)[1] + 2) * 2.0**-22 + (2.0**-7 if rounded else 0)
+    with np.errstate(all="ignore"):
+        bound: Array = relative * np.multiply.outer(_norms(a), _norms(b)) + 2.0**-24
+    return bound
+
+
+def _norms(x: Matrix) -> Array:
+    values = decode_rows(x) if isinstance(x, Rows) else x
+    wide = np.abs(values.astype(np.complex128 if values.dtype.kind == "c" else np.float64))
+    norms: Array = np.sqrt(np.einsum("ij,ij->i", wide, wide))
+    return norms
+
+
+def _agree(x: Array, y: Array, tolerance: Array) -> bool:
+    if x.dtype.kind == "i":
+        return bool(np.array_equal(x, y))
+    with np.errstate(all="ignore"):
+        gap = np.abs(np.subtract(x, y, dtype=np.complex128 if x.dtype.kind == "c" else np.float64))
+        return not np.any(np.isfinite(gap) & (gap > tolerance))

@@ -1,0 +1,110 @@
+"""Success codes are not trusted: each mode computes a few known products before its first use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from npumat._dtypes import Array, DType, by_name
+from npumat._errors import UnsupportedError
+from npumat._guard import Guard
+from npumat._quant import AffineArray, MXArray, quantize
+from npumat.backend import Mode
+
+_OWNERS = [0, 0, 2, 2, 2]  # of the rows of _grouped_case
+
+
+def check_mode(guard: Guard, mode: Mode) -> bool:
+    return all(check_product(guard, mode, *shape) for shape in guard.backend.check_shapes)
+
+
+def check_product(guard: Guard, mode: Mode, m: int, k: int, n: int) -> bool:
+    """Whether the mode is exactly right on whole numbers, whose sums no order can change."""
+    limit = 4 if mode.c in ("float16", "bfloat16") or k > 1024 else 128
+    a, a_values = _operand(mode.a, m, k, limit, seed=1)
+    b, b_values = _operand(mode.b, n, k, limit, seed=2)
+    expected = (a_values @ b_values.T).astype(by_name(mode.c))
+    return bool(np.array_equal(multiply(guard, mode, a, b.T), expected))
+
+
+def multiply(guard: Guard, mode: Mode, a: Any, b: Any) -> Array:
+    """One primitive product, with nothing in between."""
+    out = np.full((a.shape[0], b.shape[1]), 77, by_name(mode.c))
+    guard.backend.check(mode, b)
+    resident = guard.load(lambda: guard.backend.load(mode, b, keep=True))
+    assert resident is not None
+    try:
+        resident.multiply(a, out)
+    finally:
+        resident.close()
+    return out
+
+
+def pattern(rows: int, columns: int, limit: int, seed: int) -> Array:
+    """Irregular whole numbers from -limit to limit - 1, without importing numpy.random."""
+    index = np.arange(rows * columns, dtype=np.uint64).reshape(rows, columns) + np.uint64(seed)
+    mixed = index * index * np.uint64(0x9E3779B97F4A7C15) + index * np.uint64(0xC2B2AE3D27D4EB4F)
+    return (mixed >> np.uint64(40)).astype(np.int64) % (2 * limit) - limit
+
+
+def _operand(type_name: str, rows: int, k: int, limit: int, seed: int) -> tuple[Any, Array]:
+    """A [rows, K] operand as a mode takes it, and its values in float64."""
+    small = "int4" in type_name or type_name.startswith(("affine", "mx"))
+    values = pattern(
+        rows, k, min(limit, 4 if type_name.startswith("mx") else 8 if small else 128), seed
+    )
+    quantized: AffineArray | MXArray
+    if type_name.startswith("mx"):
+        quantized = quantize(values.astype(np.float32), type_name, axis=1)
+    elif type_name.startswith("affine_"):
+        scales = (2.0 ** pattern(rows, 1, 1, seed)).astype(np.float16)
+        quantized = AffineArray(values.astype(np.int8), scales, format=type_name[7:], axis=1)
+    else:
+        dtype = by_name("int8" if type_name == "int4" else type_name)
+        return values.astype(dtype), values.astype(np.float64)
+    return quantized, quantized.dequantize().astype(np.float64)
+
+
+def _grouped_case(dtype: DType) -> tuple[Array, Array, Array, Array]:
+    x, w, grad = pattern(5, 32, 2, 1), pattern(48, 32, 2, 2), pattern(5, 16, 2, 3)
+    offsets = np.array([0, 2, 2, 5])
+    return x.astype(dtype), w.reshape(3, 16, 32).astype(dtype), grad.astype(dtype), offsets
+
+
+def _equal(result: Array, expected: Array) -> bool:
+    return bool(np.array_equal(result, expected.astype(result.dtype)))
+
+
+def check_experts(guard: Guard, dtype: DType) -> bool:
+    x, w, _, offsets = _grouped_case(dtype)
+    resident = guard.load(lambda: guard.backend.load_experts(w, "auto", keep=True))
+    if resident is None:
+        raise UnsupportedError(f"it has no grouped product of its own for {dtype}")
+    try:
+        y = resident.multiply(x, offsets)
+    finally:
+        resident.close()
+    return _equal(y, np.einsum("mk,mnk->mn", x.astype(float), w.astype(float)[_OWNERS]))
+
+
+def check_backward(guard: Guard, dtype: DType) -> bool:
+    x, w, grad, offsets = _grouped_case(dtype)
+    result = guard.call(guard.backend.grouped_backward, x, w, grad, offsets, "auto")
+    if result is None:
+        raise UnsupportedError(f"it has no backward pass of its own for {dtype}")
+    x, w, grad = x.astype(float), w.astype(float), grad.astype(float)
+    dinput = np.einsum("mn,mnk->mk", grad, w[_OWNERS])
+    dweights = np.einsum("me,mn,mk->enk", np.eye(3)[_OWNERS], grad, x)
+    return _equal(result[0], dinput) and _equal(result[1], dweights)
+
+
+def check_cross(guard: Guard, dtype: DType) -> bool:
+    a, b = pattern(5, 3, 3, 1) + 3, pattern(5, 3, 3, 2) + 3
+    return _equal(guard.call(guard.backend.cross, a.astype(dtype), b.astype(dtype)), np.cross(a, b))
+
+
+def check_matrix_diag(guard: Guard, dtype: DType) -> bool:
+    x, padding = np.array([[[9, 1], [0, 3]]]).astype(dtype), np.array(5).astype(dtype)
+    y = guard.call(guard.backend.matrix_diag, x, (0, 1), (2, 2), padding, "RIGHT_LEFT")
+    return _equal(y, np.array([[[0, 1], [5, 3]]]))

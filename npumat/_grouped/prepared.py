@@ -1,0 +1,124 @@
+"""`prepare_grouped`: experts that stay on their device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from npumat import _arguments as arguments
+from npumat._device import Device
+from npumat._dtypes import Array
+from npumat._errors import UnsupportedError
+from npumat._grouped.forward import by_expert
+from npumat._grouped.job import Job, check_job, check_weights, ending_for
+from npumat._grouped.native import (
+    has_experts,
+    is_native,
+    load_experts,
+)
+from npumat._guard import Resident
+from npumat._handles import Closing
+from npumat._lowering.batches import Shape, matrices, stack
+from npumat._lowering.forms import Form
+from npumat._prepared import keep_all, pickled, unpickled
+from npumat._product import KeptProduct, public
+from npumat._registry import DeviceLike, choose, parse
+
+
+def prepare_grouped(
+    w: Any,
+    *,
+    out_dtype: Any = None,
+    compute: str | None = None,
+    strategy: str = "auto",
+    device: DeviceLike = None,
+) -> PreparedGrouped:
+    """Snapshot the experts w [E,N,K] on a device. Options as for `grouped_matmul`."""
+    options = arguments.settings(None, out_dtype, compute, strategy, None, None)
+    return PreparedGrouped(w, options, device)
+
+
+class PreparedGrouped(Closing):
+    """Experts that are resident on a device: `experts(x, row_experts)`."""
+
+    __module__ = "npumat"
+
+    def __init__(
+        self, w: Any, options: arguments.Settings, device: DeviceLike, given: Form | None = None
+    ) -> None:
+        choice = parse(device)
+        weights = check_weights(w)
+        self._shape, self._options = weights.shape, options
+        self._request = device if device is None or isinstance(device, str) else choice
+        matrix, right = arguments.right(weights, options, "w")
+        self._given = given or right.given
+        x_given, x_form = arguments.likely_partner(right, options)
+        ending = ending_for(x_given, self._given, options)
+        need = arguments.need(x_form, right.form, options, ending)
+        self._native: Resident | None = None
+        self._products: Sequence[KeptProduct] = ()
+        self._closed = False
+
+        def place(found: Device) -> Device:
+            next(found._sound_routes(need))
+            alike = options.compute is None and ending.dtype.name == self._given.type
+            if alike and has_experts(found, matrix, options.strategy):
+                self._native = load_experts(found, matrix, options.strategy, True)
+            if self._native is None:
+                self._products = keep_all(found, matrices(matrix), need)
+            return found
+
+        self._device, _ = choose(choice, place)
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def shape(self) -> Shape:
+        """(E, N, K)."""
+        return self._shape
+
+    def __call__(self, x: Any, row_experts: Any = None, *, offsets: Any = None) -> Array:
+        self._check_open()
+        job = check_job(x, self._shape, self._given, row_experts, offsets, self._options)
+        try:
+            next(self._device._sound_routes(job.need))
+            return job.routing.scatter(self._multiply(job), job.rows)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"the experts are prepared on {self._device}: {error}") from None
+
+    def _multiply(self, job: Job) -> Array:
+        if self._native is not None and len(job.x):
+            if is_native(job, self._given):
+                y: Array = self._native.multiply(job.x, job.routing.all_offsets(self._shape[0]))
+                return y
+            if not self._products:  # another type of x than the native product takes
+                self._products = keep_all(self._device, matrices(self._native.read()), job.need)
+        return by_expert(job, self._shape[1], self._products.__getitem__)
+
+    def close(self) -> None:
+        """Free the experts. Harmless when repeated."""
+        self._closed = True
+        for part in (self._native, *self._products):
+            if part is not None:
+                part.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("the prepared experts are closed")
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"on {self._device}"
+        return f"<npumat.PreparedGrouped {self._given.type} {self._shape} {state}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_open()
+        if self._native is not None:
+            weight = self._native.read()
+        else:
+            weight = public(stack([each.source() for each in self._products], self._shape[:1]))
+        return pickled(weight, self._given, self._options, self._request)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(*unpickled(state))  # type: ignore[misc]

@@ -1,0 +1,176 @@
+"""Gives a backend the calm that `npumat.backend` promises it, and owns what is loaded on it."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from npumat._errors import Error, UnavailableError
+from npumat._handles import forked_message
+from npumat._interrupts import Uninterrupted
+from npumat.backend import Backend, Experts, Weight
+
+T = TypeVar("T")
+_EXIT_WAIT_SECONDS = 10
+_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+
+
+class Guard:
+    """The only way into one backend."""
+
+    def __init__(self, backend: Backend, name: str) -> None:
+        self.backend = backend
+        self.name = name
+        self.closed = False
+        self._open_door = backend.thread_safe
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._busy = False
+        self._live: set[Weight | Experts] = set()
+        self._dropped: deque[Weight | Experts] = deque()
+        #: The ids of the Residents that are neither closed nor collected.
+        self.residents: set[int] = set()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether it came through a fork, and cannot be used here."""
+        return not self._open_door and self._pid != os.getpid()
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._open_door:
+            self._check_open()
+            return function(*arguments)
+        if self._pid != os.getpid():
+            raise UnavailableError(forked_message(f"device {self.name}"))
+        with self._lock, Uninterrupted():
+            self._check_open()
+            if self._busy:
+                raise Error(f"device {self.name} was called again from inside one of its calls")
+            self._busy = True
+            try:
+                self._sweep()
+                return function(*arguments)
+            finally:
+                self._sweep()
+                self._busy = False
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ValueError(f"device {self.name} is closed")
+
+    def load(self, load: Callable[[], Weight | Experts | None]) -> Resident | None:
+        """Run a backend's load, and own the result before anything can interrupt."""
+
+        def adopt() -> Resident | None:
+            loaded = load()
+            if loaded is None:
+                return None
+            if not self._open_door:
+                self._live.add(loaded)
+            return Resident(self, loaded)
+
+        return self.call(adopt)
+
+    def release(self, loaded: Weight | Experts, *, wait: bool) -> None:
+        """Close a weight now if the backend is free, or with `wait` once it is; else soon."""
+        if self._open_door or self._pid != os.getpid():
+            return
+        self._dropped.append(loaded)
+        with Uninterrupted():
+            if not self._lock.acquire(blocking=wait):
+                return
+            try:
+                if not (self._busy or self.closed):
+                    self.call(lambda: None)
+            finally:
+                self._lock.release()
+
+    def _sweep(self) -> None:
+        while self._dropped:
+            loaded = self._dropped.popleft()
+            if loaded in self._live:
+                self._live.remove(loaded)
+                _quietly(loaded.close)
+
+    def close(self, wait: float = -1) -> None:
+        if self._open_door:
+            self.closed = True
+        if self.closed or self.inherited or not self._lock.acquire(timeout=wait):
+            return
+        try:
+            if not self.closed:
+                self._dropped.extend(self._live)
+                self.call(self._shut)
+        finally:
+            self._lock.release()
+
+    def _shut(self) -> None:
+        self.closed = True
+        _quietly(self.backend.close)
+
+    def close_with(self, owner: object) -> None:
+        """Close when `owner` is collected, or at exit."""
+        weakref.finalize(owner, self.close).atexit = False
+        _guards.add(self)
+        _watch_exit()
+
+
+class Resident:
+    """A weight on a device. Dropping it frees it."""
+
+    __slots__ = ("_guard", "_loaded")
+
+    def __init__(self, guard: Guard, loaded: Weight | Experts) -> None:
+        self._guard = guard
+        self._loaded: Any = loaded
+        guard.residents.add(id(self))
+
+    def multiply(self, a: Any, other: Any) -> Any:
+        return self._guard.call(self._use, "multiply", a, other)
+
+    def read(self) -> Any:
+        return self._guard.call(self._use, "read")
+
+    def _use(self, method: str, *arguments: Any) -> Any:
+        loaded = self._loaded
+        if loaded is None:
+            raise ValueError("the prepared weight is closed")
+        return getattr(loaded, method)(*arguments)
+
+    def close(self, wait: bool = True) -> None:
+        loaded = self._loaded
+        if loaded is not None:
+            self._guard.residents.discard(id(self))
+            self._guard.release(loaded, wait=wait)
+            self._loaded = None
+
+    def __del__(self) -> None:
+        if not self._guard.closed:
+            self.close(wait=False)
+
+
+def _quietly(close: Callable[[], None]) -> None:
+    """A handle is gone even if freeing it failed, and no result depends on that."""
+    try:
+        close()
+    except Error as error:
+        logging.getLogger("npumat").warning("while freeing: %s", error)
+
+
+@cache
+def _watch_exit() -> None:
+    # After weakref's own hook, so that backends close before their handles' finalisers run.
+    atexit.register(_close_all)
+
+
+def _close_all() -> None:
+    for guard in list(_guards):
+        if not guard.backend.thread_safe:
+            guard.close(_EXIT_WAIT_SECONDS)

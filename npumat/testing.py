@@ -1,0 +1,92 @@
+"""Compares a result with the exact product, at the tolerance that npumat promises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from npumat._arguments import Operand, operand
+from npumat._arrays import as_array
+from npumat._dtypes import Array, integer_range
+from npumat._lowering.compute import reduce
+from npumat._lowering.forms import form_of, sum_type
+from npumat._quant import decode_rows
+from npumat._quant.rows import Rows
+
+__all__ = ["assert_product"]
+
+# The relative error of one rounding, and the absolute error among subnormals.
+_ROUNDING = {
+    "float16": (2.0**-11, 2.0**-25),
+    "bfloat16": (2.0**-8, 2.0**-134),
+    "float32": (2.0**-24, 2.0**-150),
+    "complex64": (2.0**-22, 2.0**-149),
+    "float64": (2.0**-52, 0.0),  # twice: the reference is float64 too
+    "complex128": (2.0**-50, 0.0),
+}
+
+
+def assert_product(
+    result: Any, a: Any, b: Any, *, bias: Any = None, compute: str | None = None
+) -> None:
+    """Assert that `result` is `a @ b + bias`, as `matmul` with this `compute` may give it.
+
+    Integers must be exact. Floats get the worst-case error of K additions in the type of the
+    sums, one rounding to the result's type, and what decoding a quantised operand may lose.
+    Where the exact product is NaN or inf, the result must be one of them too.
+    """
+    __tracebackhide__ = True
+    got = as_array(result, "result")
+    left, right = operand(a, "a"), operand(b, "b", transposed=True)
+    left = left._replace(matrix=reduce(left.matrix, compute, "a"))
+    right = right._replace(matrix=reduce(right.matrix, compute, "b"))
+    sums = sum_type(left.form, right.form)
+    exact = integer_range(got.dtype.name) and integer_range(sums)
+    wide = "int64" if exact else "complex128" if sums.startswith("complex") else "float64"
+    x, y = _values(left, wide), _values(right, wide)
+    y = y.swapaxes(-1, -2) if y.ndim > 1 else y
+    addend = np.zeros((), wide) if bias is None else as_array(bias, "bias").astype(wide)
+    with np.errstate(all="ignore"):
+        expected = np.asarray(x @ y + addend)
+        if got.shape != expected.shape:
+            raise AssertionError(f"the result has shape {got.shape}, not {expected.shape}")
+        if exact:
+            allowed = np.zeros(expected.shape)
+            wrong = got != (expected != 0 if got.dtype == bool else expected)
+        else:
+            relative = _decoding(left, compute, False) + _decoding(right, compute, True)
+            step, floor = _ROUNDING.get(sums, (2.0**-52, 0.0))
+            relative += (x.shape[-1] + 4) * step
+            slack = relative * (np.abs(x) @ np.abs(y) + np.abs(addend)) + x.shape[-1] * floor
+            allowed, wrong = _compare(got, expected, slack)
+    if wrong.any():
+        at = tuple(map(int, np.argwhere(np.atleast_1d(wrong))[0]))[: got.ndim]
+        raise AssertionError(
+            f"{wrong.sum()} of {wrong.size} elements are wrong; at {at} the result is {got[at]}, "
+            f"not {expected[at]} +- {allowed[at]:.3g}"
+        )
+
+
+def _values(x: Operand, wide: str) -> Array:
+    matrix = decode_rows(x.matrix, np.dtype("float64")) if isinstance(x.matrix, Rows) else x.matrix
+    return matrix.astype(wide).reshape(matrix.shape[-len(x.shape) :])
+
+
+def _decoding(x: Operand, compute: str | None, is_weight: bool) -> float:
+    """The relative error that dequantising may add."""
+    if not isinstance(x.matrix, Rows):
+        return 0.0
+    error = 2.0**-10 if compute == "float16" else 2.0**-21
+    if is_weight and form_of(x.matrix).affine:
+        error += _ROUNDING[x.matrix.scales.dtype.name][0]
+    return error
+
+
+def _compare(got: Array, expected: Array, slack: Array) -> tuple[Array, Array]:
+    step, floor = _ROUNDING.get(got.dtype.name, (0.0, 0.0))
+    allowed = np.asarray(slack + step * (np.abs(expected) + slack) + floor)
+    values = got.astype(np.result_type(expected.dtype, got.dtype if got.dtype.kind == "c" else "f"))
+    close = np.abs(values - expected) <= allowed
+    overflows = ~np.isfinite(np.asarray(np.abs(expected) + slack).astype(got.dtype))
+    return allowed, ~np.where(np.isfinite(values), close & np.isfinite(expected), overflows)

@@ -1,0 +1,65 @@
+"""What each device must run. A device that refuses one of its rows fails.
+
+Anything else may be refused with UnsupportedError, and must be right if it runs.
+"""
+
+from contextlib import contextmanager
+
+import npumat as nm
+
+EVERYWHERE = {
+    "float16",
+    "int8",  # with uint8, int4 and int64 results
+    "float16 x int8",
+    "float16 x quantised",
+    "quantised x quantised",
+    "compute=float16",
+    "compute=int8",
+    "grouped float16",
+    "autotune",
+}
+WIDE_FLOATS = {"float32", "bfloat16", "grouped float32", "grouped bfloat16"}
+MATRIX_UNIT = {"tensor_core float16", "tensor_core int8"}
+RESIDUE = {"residue_first float16", "residue_first bfloat16"}
+
+EMU = EVERYWHERE | WIDE_FLOATS | RESIDUE | {"scalar", "cross", "matrix_diag", "promoted types"}
+ROCKCHIP = EVERYWHERE | MATRIX_UNIT
+INTEL = EVERYWHERE | WIDE_FLOATS | {"scalar"}
+INTEL_DPAS = INTEL | MATRIX_UNIT | RESIDUE | {"tensor_core bfloat16"}
+ASCEND = EVERYWHERE | WIDE_FLOATS | MATRIX_UNIT | {"tensor_core bfloat16", "cross"}
+
+MUST_RUN = {
+    "emu": EMU,
+    "rknpu": ROCKCHIP,
+    "emu:rk3588": ROCKCHIP,
+    "emu:rk3576": ROCKCHIP,
+    "emu:rk3562": ROCKCHIP,
+    "emu:rk3566": ROCKCHIP,
+    "emu:rk3568": ROCKCHIP,
+    "levelzero": INTEL,
+    "emu:tgl": INTEL,
+    "emu:mtl": INTEL,
+    "emu:dg2": INTEL_DPAS,
+    "emu:pvc": INTEL_DPAS,
+    "emu:bmg": INTEL_DPAS,
+    "emu:cri": INTEL_DPAS,
+    "ascend": ASCEND,
+    "emu:ascend910b4": ASCEND | {"matrix_diag"},
+    "emu:ascend950": ASCEND,
+}
+
+
+def must_run(device, row):
+    assert row in set().union(*MUST_RUN.values()), row
+    name = device.name if device.name.startswith("emu") else device.name.partition(":")[0]
+    return row in MUST_RUN[name]
+
+
+@contextmanager
+def refusable(device, row):
+    """Lets the block raise UnsupportedError, unless the device must run that row."""
+    try:
+        yield
+    except nm.UnsupportedError:
+        if must_run(device, row):
+            raise

@@ -1,0 +1,58 @@
+"""Seeded operands for tests."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+from npumat._dtypes import by_name
+
+LAYOUTS = ("c", "fortran", "stepped", "reversed", "read-only", "swapped", "unaligned")
+
+
+def random(shape, dtype, seed=0):
+    rng, dtype = np.random.default_rng(seed), by_name(dtype)
+    if dtype.kind in "iu":
+        info = np.iinfo(dtype)
+        low, high = max(info.min, -1000), min(info.max, 1000)
+        return rng.integers(low, high, shape, endpoint=True).astype(dtype)
+    values = rng.standard_normal(shape)
+    if dtype.kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return np.asarray(values > 0 if dtype.kind == "b" else values).astype(dtype)
+
+
+def laid_out(x, layout):
+    """The same values, arranged another way in memory."""
+    if layout == "fortran":
+        return np.array(x, order="F")
+    if layout == "stepped":
+        return np.repeat(x, 2, axis=-1)[..., ::2]
+    if layout == "reversed":
+        return np.flip(np.flip(x).copy())
+    if layout == "swapped" and x.dtype.kind in "iuf":
+        return x.astype(x.dtype.newbyteorder())
+    if layout == "unaligned":
+        return np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+    x = x.copy()
+    x.flags.writeable = layout != "read-only"
+    return x
+
+
+sizes = st.integers(1, 70) | st.sampled_from([1, 16, 32, 33, 64, 96, 97, 130])
+seeds = st.integers(0, 2**16)
+layouts = st.sampled_from(LAYOUTS)
+
+
+@st.composite
+def batched_shapes(draw):
+    """Shapes that np.matmul accepts: vectors, broadcast batches and empty axes."""
+    small = st.integers(0, 5) | st.integers(1, 3)
+    m, k, n = draw(small), draw(small), draw(small)
+    batch = draw(st.lists(st.integers(1, 3) | st.integers(0, 2), max_size=3))
+
+    def side(matrix):
+        if draw(st.integers(0, 4)) == 0:
+            return (k,)
+        own = batch[draw(st.integers(0, len(batch))) :]
+        return (*(draw(st.sampled_from([size, size, 1])) for size in own), *matrix)
+
+    return side((m, k)), side((k, n))
