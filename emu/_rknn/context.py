@@ -1,0 +1,164 @@
+"""A matmul context: its shapes, what is bound to them, and the checks before a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from emu._rknn import layouts, npu, pages, rules
+from emu._rknn.driver import Claim, Driver, Place
+from emu._rknn.quantisation import Scales
+from emu._rknn.rules import Mode, Shape
+from emu._rknn.tables import FAIL, NATIVE, NORMAL, TRANSPOSED
+from emu._runtime import Misuse, Refusal
+from npumat._dtypes import Array
+
+_ALIGNMENT = 16
+
+
+class Context:
+    """`complain` reports misuse that the call survives."""
+
+    def __init__(
+        self, mode: Mode, shapes: Sequence[Shape], driver: Driver, complain: Callable[[str], None]
+    ) -> None:
+        self.mode, self.shapes = mode, shapes
+        self._driver, self._complain = driver, complain
+        self.tensors = [rules.tensors(mode, shape) for shape in shapes]
+        self._roles = {tensor.name: role for role, tensor in self.tensors[0].items()}
+        largest = self.tensors[-1]["B"]
+        if mode.b_layout == NORMAL:  # one converted B serves every shape
+            for tensors in self.tensors:
+                tensors["B"] = tensors["B"]._replace(size=largest.size)
+        private_size = 2 * pages.PAGE + max(largest.size, 0) * (mode.b_layout != NATIVE)
+        self.claim: Claim = driver.reserve(
+            mode.domain, private_size, rules.private_fds(mode, shapes)
+        )
+        self.scales = Scales(mode, shapes[-1])
+        self.core_mask = 0
+        #: A normal-layout B as the NPU reads it.
+        self.converted: Array | None = None
+        self._source: tuple[Place, Array] | None = None
+        self._selected = 0 if len(shapes) == 1 else None
+        self._bound: dict[tuple[str, int | None], Place] = {}
+        self._seen: dict[tuple[int, int], Place] = {}
+        self._warned: set[str] = set()
+
+    def warn(self, text: str | None) -> None:
+        if text and text not in self._warned:
+            self._warned.add(text)
+            self._complain(text)
+
+    def select(self, shape: Shape) -> None:
+        if shape not in self.shapes:
+            raise Refusal(FAIL, f"{shape} is not one of the context's shapes")
+        self._selected = self.shapes.index(shape)
+
+    def forget(self, key: tuple[int, int]) -> None:
+        self._seen.pop(key, None)
+
+    def bind(self, name: str, key: tuple[int, int], place: Place) -> None:
+        role = self._roles.get(name)
+        if role is None:
+            self.warn(f"nothing is bound: {name!r} is none of {', '.join(self._roles)}")
+        elif role == "B" and self.mode.b_layout == NORMAL:
+            self._convert(place)
+        else:
+            slot = self._slot(role)
+            # The library trusts an address that it has seen, even if that memory was freed since.
+            first = self._seen.setdefault(key, place)
+            self._bound[slot] = place if first.buffer.alive else first
+            if slot == ("B", None) and first.buffer.alive and place.holds(first.size):
+                self._driver.flush(place, first.size)
+
+    def run(self, product: npu.Product) -> None:
+        mode, index = self.mode, self._index()
+        shape, tensors = self.shapes[index], self.tensors[index]
+        if min(shape) <= 0:
+            raise Misuse(f"the shape {shape} makes no sense")
+        a, c = self._place("A", index), self._place("C", index)
+        self._driver.flush(a, tensors["A"].size)
+        b, unsynced = self._weights(index)
+        self.warn(npu.garbage_reason(mode, shape) or self.scales.fault() or npu.flaw(mode, shape))
+        operands = a.device(tensors["A"].size), b, c.device(tensors["C"].size)
+        if any(np.may_share_memory(operands[2], operand) for operand in operands[:2]):
+            raise Misuse("C overlaps A or B")
+        npu.multiply(mode, shape, self.scales, *operands, product)
+        self._driver.invalidate(c, tensors["C"].size)
+        if unsynced:
+            raise Misuse("missing sync: B was written after binding, so the NPU read stale bytes")
+
+    def _index(self) -> int:
+        if self._selected is None:
+            raise Misuse("no shape is selected; the real library aborts without set_dynamic_shape")
+        return self._selected
+
+    def _slot(self, role: str) -> tuple[str, int | None]:
+        """Each shape has bindings of its own, except that they share a native B."""
+        return role, None if role == "B" and self.mode.b_layout == NATIVE else self._index()
+
+    def _place(self, role: str, index: int) -> Place:
+        place, size = self._bound.get(self._slot(role)), self.tensors[index][role].size
+        if place is None:
+            raise Misuse(f"{role} is not bound for the shape {self.shapes[index]}")
+        if not place.buffer.alive:
+            raise Misuse(
+                f"use after free: the memory bound to {role} was destroyed (if that was done"
+                " through another context, binding a new buffer at its address does not help)"
+            )
+        if not place.buffer.importers and place.buffer.claim.domain != self.mode.domain:
+            raise Misuse(
+                f"{role} is in IOMMU domain {place.buffer.claim.domain}, not the context's"
+            )
+        if place.offset % _ALIGNMENT:
+            raise Misuse(f"{role} is at offset {place.offset}, no multiple of {_ALIGNMENT}")
+        self._check_length(role, place, size)
+        return place
+
+    def _check_length(self, role: str, place: Place, size: int) -> None:
+        if place.size < size or not place.holds(size):
+            text = f"short buffer: {role} needs {size} bytes, but has {place.size}"
+            if not place.holds(size):
+                raise Misuse(f"{text} at offset {place.offset} in memory of {place.buffer.size}")
+            self.warn(text)
+
+    def _weights(self, index: int) -> tuple[Array, bool]:
+        """B as the NPU reads it, and whether the program sees other bytes there."""
+        if self.mode.b_layout == NORMAL:
+            return self._converted_weights(), False
+        place, size = self._place("B", index), self.tensors[index]["B"].size
+        if self.mode.b_layout == TRANSPOSED:
+            self._driver.flush(place, size)
+            return place.device(size), False
+        b = place.device(size)
+        return b, place.buffer.cacheable and not pages.same(b, place.cpu(size))
+
+    def _converted_weights(self) -> Array:
+        if self.converted is None:
+            self.warn("B is not bound")
+            self.converted = np.empty(self.tensors[-1]["B"].size, np.uint8)
+            pages.spoil(self.converted)
+        if self._source is not None:
+            place, copied = self._source
+            if place.buffer.alive and not pages.same(copied, place.cpu(copied.size)):
+                self._source = None
+                self.warn("a normal-layout B was written after binding; bind it again to use that")
+        return self.converted
+
+    def _convert(self, place: Place) -> None:
+        mode, (_, k, n), size = self.mode, self.shapes[-1], self.tensors[-1]["B"].size
+        rules.check_normal_b(mode)
+        if n < 0:
+            raise Misuse(f"N={n} makes no sense")
+        self._check_length("B", place, size)
+        sub_n, sub_k = mode.chip.tile(mode.type)
+        if mode.type == 5:
+            sub_n *= 2
+            self.warn("type 5 converts a normal-layout B to the wrong tiles; use native B")
+        copied = place.cpu(size).copy()
+        values = layouts.decode(copied, mode.elements.b).reshape(k, n)
+        tiles = layouts.to_tiles(values, sub_n, sub_k, mode.segment, mode.elements.b)
+        self.converted = tiles if tiles.size == size else np.pad(tiles, (0, size - tiles.size))
+        self._source = place, copied
+        self._driver.count_flush(size)

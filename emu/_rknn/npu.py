@@ -1,0 +1,109 @@
+"""The NPU's part: C from the bytes of A and B, one segment of K after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from emu._rknn import layouts, pages
+from emu._rknn.quantisation import SHIFT, Scales
+from emu._rknn.rules import Mode, Shape
+from emu._rknn.tables import PER_GROUP, TRANSPOSED
+from npumat._dtypes import Array, DType, by_name
+from npumat._kernels.elementwise import convert
+
+Product = Callable[[Array, Array], Array]
+
+# B is never kept decoded, as the program may write it at any time. For a few rows of A it is
+# untiled in pieces that stay in the cache, so that it crosses the memory bus once.
+_FEW_ROWS, _PIECE_BYTES = 16, 2**19
+
+
+def garbage_reason(mode: Mode, shape: Shape) -> str | None:
+    """Why the library's commands for this product make no sense, though it reports success."""
+    chip, (m, k, _) = mode.chip.name, shape
+    if mode.quant == PER_GROUP and mode.group_size % mode.chip.tile(mode.type)[1]:
+        return f"groups of {mode.group_size} fill no whole tiles of B"
+    if chip == "rk3576" and mode.native_ac and m >= 16384:
+        return "native A and C with M >= 16384 overflow a register"
+    if chip == "rk3588" and not mode.native_ac and m >= 2048 and k * mode.elements.a.bits <= 1024:
+        return "normal A with M >= 2048 and rows of up to 128 bytes overflows a register"
+    if mode.type in (3, 10) and k > mode.segment and (m == 1 or not mode.native_ac):
+        return f"with K > {mode.segment}, type {mode.type} reads its narrow partial sums as int32"
+    return None
+
+
+def flaw(mode: Mode, shape: Shape) -> str | None:
+    """How a product that is computed differs from what its type promises."""
+    if mode.quant == PER_GROUP and not mode.native_ac:
+        return "per-group scales need native A and C; what a board gives without is unknown"
+    if shape.k > mode.segment and _adds_to_first_row_only(mode) and shape.m > 1:
+        return f"type 4 with normal A and C adds K beyond {mode.segment} to row 0 only"
+    if shape.k > mode.segment and mode.type in (3, 10):
+        return f"type {mode.type} saturates after each {mode.segment} of K"
+    return None
+
+
+def _adds_to_first_row_only(mode: Mode) -> bool:
+    return mode.type == 4 and not mode.native_ac
+
+
+def multiply(
+    mode: Mode, shape: Shape, scales: Scales, a: Array, b: Array, c: Array, product: Product
+) -> None:
+    """Fill `c`. All three are bytes, and `b` is native or transposed."""
+    if garbage_reason(mode, shape):
+        pages.spoil(c)
+        return
+    (m, k, n), elements = shape, mode.elements
+    rows = layouts.read_runs(a, m, mode.chip.run_bytes) if mode.native_ac else a.reshape(m, -1)
+    values, dtype = layouts.decode(rows, elements.a), by_name(elements.c.dtype)
+    total = None
+    with np.errstate(all="ignore"):
+        for index, start in enumerate(range(0, k, mode.segment)):
+            sums = _sums(mode, shape, values[:, start : start + mode.segment], b, start, product)
+            sums = _scaled(sums, scales.multipliers(index, n))
+            if total is not None and _adds_to_first_row_only(mode):
+                total[0] += sums[0]
+            else:
+                total = sums if total is None else total + sums
+            if mode.type in (3, 4, 10):  # these keep their partial sums in C's type
+                total = _narrowed(total, dtype).astype(sums.dtype)
+    assert total is not None
+    result = np.ascontiguousarray(_narrowed(total, dtype))
+    if mode.native_ac:
+        layouts.write_runs(result, c, mode.c_run)
+    else:
+        c[...] = layouts.encode(result, elements.c)
+
+
+def _sums(mode: Mode, shape: Shape, a: Array, b: Array, start: int, product: Product) -> Array:
+    """The product of one segment: `a` is its columns of A, and `start` its first row of B."""
+    element, n, stop = mode.elements.b, shape.n, start + a.shape[1]
+    if mode.b_layout == TRANSPOSED:
+        return product(a, layouts.decode(b, element).reshape(n, -1)[:, start:stop].T)
+    sub_n, sub_k = mode.chip.tile(mode.type)
+    tiles = b[start * n * element.bits // 8 : stop * n * element.bits // 8]
+    step = n if shape.m > _FEW_ROWS else max(1, _PIECE_BYTES * n // tiles.size // sub_n) * sub_n
+    pieces = []
+    for first in range(0, n, step):
+        columns = slice(first, first + step)
+        piece = layouts.read_tiles(tiles, columns, n, sub_n, sub_k * element.bits // 8)
+        pieces.append(product(a, layouts.decode(piece, element).T))
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+
+
+def _scaled(sums: Array, multipliers: Array | None) -> Array:
+    if multipliers is None:
+        return sums
+    if multipliers.dtype.kind == sums.dtype.kind == "i":
+        return sums.astype(np.int64) * multipliers >> SHIFT
+    return sums.astype(np.float32) * multipliers.astype(np.float32)
+
+
+def _narrowed(sums: Array, dtype: DType) -> Array:
+    """Floats round to nearest, and integers saturate."""
+    if dtype.kind == "i" and dtype != sums.dtype:
+        sums = sums.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return convert(sums, dtype)
