@@ -6,11 +6,26 @@ from typing import Any
 
 from levelzero._capi import get_ffi as _get_ffi
 from levelzero._capi import load
+from levelzero._commands import CommandList
 from levelzero._discovery import probe
+from levelzero._handles import Context, Kernel, Memory, Module
 from levelzero._records import Answer, DeviceInfo, DotProduct, DriverInfo, IpVersion
 
 # `ffi` and `lib` are left out, so that `import *` loads nothing.
-__all__ = ["Answer", "DeviceInfo", "DotProduct", "DriverInfo", "IpVersion", "load", "probe"]
+__all__ = [
+    "Answer",
+    "CommandList",
+    "Context",
+    "DeviceInfo",
+    "DotProduct",
+    "DriverInfo",
+    "IpVersion",
+    "Kernel",
+    "Memory",
+    "Module",
+    "load",
+    "probe",
+]
 
 
 def __getattr__(name: str) -> Any:

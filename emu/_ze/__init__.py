@@ -6,7 +6,7 @@ from typing import Any
 
 from emu._faults import Faults
 from emu._runtime import Runtime
-from emu._ze.discovery import DiscoveryRuntime as VirtualRuntime
+from emu._ze.compute import ComputeRuntime as VirtualRuntime
 from levelzero import _entry
 from npumat.backend import Backend
 

@@ -1,0 +1,166 @@
+"""The whole virtual Level Zero runtime: immediate command lists, copies and launches.
+
+It does not execute SPIR-V. It knows npumat's kernels by name, and computes what they should.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emu._runtime import Misuse
+from emu._ze.compute_kernels import Gemm, Operand, gemm_named
+from emu._ze.compute_memory import Allocation, Span
+from emu._ze.compute_objects import KernelState, Object, ObjectRuntime
+from emu._ze.compute_queue import Command, Queue
+from emu._ze.compute_spirv import POINTER, Entry
+from npumat._dtypes import Array
+
+
+class Launch(NamedTuple):
+    """A launch as it was appended: later changes to the kernel do not reach it."""
+
+    entry: Entry
+    gemm: Gemm
+    scalars: list[int]
+    operands: list[Operand]
+    group_size: tuple[int, ...]
+    group_count: tuple[int, ...]
+
+
+class ComputeRuntime(ObjectRuntime):
+    releasing = frozenset(
+        {
+            "zeContextDestroy",
+            "zeMemFree",
+            "zeModuleDestroy",
+            "zeModuleBuildLogDestroy",
+            "zeKernelDestroy",
+            "zeCommandListDestroy",
+        }
+    )
+
+    def zeCommandListCreateImmediate(
+        self, context: Any, device: Any, description: Any, out: Any
+    ) -> int:
+        owner, lib, groups = self._find(context, "context"), self.lib, self.gpu.queue_groups
+        self._check_gpu(device)
+        ordinal = self.struct(description, "COMMAND_QUEUE_DESC").ordinal
+        if ordinal >= len(groups) or description.index >= groups[ordinal][1]:
+            raise self.refusal("INVALID_ARGUMENT", "there is no such queue")
+        queue = Queue(
+            synchronous=description.mode == lib.ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS,
+            in_order=bool(description.flags & lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER),
+            runs_kernels=bool(
+                groups[ordinal][0] & lib.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE
+            ),
+        )
+        self._make(out, "command list", owner, queue)
+        self._queues.append(queue)
+        return 0
+
+    def zeCommandListDestroy(self, commands: Any) -> int:
+        queue = self._find(commands, "command list").state
+        if queue.pending:
+            raise Misuse("the list has commands that were not waited for")
+        self._queues.remove(queue)
+        return self._destroy(commands, "command list")
+
+    def zeCommandListHostSynchronize(self, commands: Any, timeout: int) -> int:
+        queue = self._find(commands, "command list").state
+        if self.release.api < (1, 6):  # the loader has the function, but the driver is older
+            raise self.refusal("UNSUPPORTED_FEATURE")
+        queue.drain()
+        return 0
+
+    def zeCommandListAppendBarrier(self, commands: Any, *events: Any) -> int:
+        self._list(commands, events).state.unordered.clear()
+        return 0
+
+    def zeCommandListAppendMemoryCopy(
+        self, commands: Any, target: Any, source: Any, size: int, *events: Any
+    ) -> int:
+        found = self._list(commands, events)
+        to = self._copied(target, size, found, "the target")
+        start = self._copied(source, size, found, "the source")
+        # Pageable memory may be gone by the time of the wait, and reading it would crash us.
+        data = start.data.copy() if self._is_idle_pageable(start) else start.data
+        self._append(found, Command(partial(np.copyto, to.data, data), {"the source": start}, to))
+        return 0
+
+    def zeCommandListAppendLaunchKernel(
+        self, commands: Any, kernel: Any, grid: Any, *events: Any
+    ) -> int:
+        found, launched = self._list(commands, events), self._find(kernel, "kernel")
+        assert launched.parent is not None
+        if launched.parent.parent is not found.parent or not found.state.runs_kernels:
+            raise Misuse("the list is for copies only, or of another context than the kernel")
+        launch, addresses = self._launch(launched.state, grid)
+        spans = {
+            operand.name: self._reachable(address, operand, found)
+            for address, operand in zip(addresses, launch.operands, strict=True)
+        }
+        run = partial(self._execute, launch, [span.data for span in spans.values()])
+        written = spans.pop("c")
+        self._append(found, Command(run, spans, written, launched))
+        return 0
+
+    def _list(self, commands: Any, events: Sequence[Any]) -> Object:
+        if any(events):
+            raise Misuse("the virtual driver has made no events")
+        return self._find(commands, "command list")
+
+    def _append(self, commands: Object, command: Command) -> None:
+        commands.state.append(command, self._pending(but=commands.state))
+
+    def _copied(self, pointer: Any, size: int, commands: Object, name: str) -> Span:
+        address = self.number(pointer)
+        span = self._memory.span(address, size, commands.parent, name)
+        if span is not None:
+            return span
+        data = np.frombuffer(self.ffi.buffer(pointer, size), np.uint8)
+        return Span(Allocation("pageable", None, address, data), 0, size)
+
+    def _is_idle_pageable(self, span: Span) -> bool:
+        written = (command.write for command in self._pending())
+        return span.allocation.kind == "pageable" and not any(map(span.overlaps, written))
+
+    def _launch(self, state: KernelState, grid: Any) -> tuple[Launch, list[int]]:
+        """The checked launch, and the addresses among its arguments."""
+        entry, gemm = state.entry, gemm_named(state.entry.name)
+        if gemm is None:
+            reason = f"the virtual GPU runs only npumat's own kernels, not {entry.name}"
+            raise self.refusal("UNSUPPORTED_FEATURE", reason)
+        if unset := set(range(len(entry.parameters))) - set(state.arguments):
+            raise Misuse(f"argument {min(unset)} of {entry.name} was never set")
+        if not (state.group_size and grid):
+            raise Misuse(f"{entry.name} has no group size, or no group counts")
+        values = [(kind, state.arguments[index]) for index, kind in enumerate(entry.parameters)]
+        scalars = [value for kind, value in values if kind != POINTER]
+        counts = (grid.groupCountX, grid.groupCountY, grid.groupCountZ)
+        if 0 in counts:
+            raise Misuse(f"the group counts {counts} launch nothing")
+        gemm.check_grid(scalars, counts)
+        launch = Launch(entry, gemm, scalars, gemm.operands(scalars), state.group_size, counts)
+        return launch, [value for kind, value in values if kind == POINTER]
+
+    def _reachable(self, address: int, operand: Operand, commands: Object) -> Span:
+        span = self._memory.span(address, operand.nbytes, commands.parent, operand.name)
+        if span is None:
+            raise Misuse(f"{operand.name} is not memory that Level Zero allocated")
+        if address % operand.alignment:
+            raise Misuse(f"{operand.name} is not aligned to {operand.alignment} bytes")
+        if span.stop > 2**32 or operand.nbytes >= 2**31:
+            raise Misuse(f"{operand.name} is beyond the reach of the kernel's 32-bit offsets")
+        return span
+
+    def _execute(self, launch: Launch, memory: list[Array]) -> None:
+        """Run a kernel on the bytes of its pointer arguments."""
+        arrays = [operand.view(data) for operand, data in zip(launch.operands, memory, strict=True)]
+        if launch.entry.dpas and launch.entry.sub_group_size != self.gpu.dpas_width:
+            arrays[2][...] = 0  # Intel's compiler builds such a kernel with the multiply deleted
+        else:
+            launch.gemm.compute(launch.scalars, arrays, self._product)

@@ -1,0 +1,126 @@
+"""Matmul on one Intel GPU, with the kernels that its probe allows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from numbers import Integral
+from typing import Any
+
+from levelzero._planning import LARGEST_BUFFER, LEAST_ROWS, WORKSPACE, Plan, int4_group, plan
+from levelzero._records import DeviceInfo
+from levelzero._selection import select
+from levelzero._session import Session
+from levelzero._weight import GpuWeight
+from npumat._errors import DeviceError, UnsupportedError
+from npumat._library import Library
+from npumat.backend import Backend, Mode, Weight
+
+
+class LevelZeroBackend(Backend):
+    """`memory_limit` caps the bytes of resident weights and working buffers together."""
+
+    # Both entry points of a module, with several groups, ragged in every direction.
+    check_shapes = ((5, 83, 70), (67, 83, 133))
+
+    def __init__(
+        self,
+        lib: Library,
+        driver: Any,
+        device: Any,
+        record: DeviceInfo,
+        *,
+        memory_limit: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            raise TypeError(f"levelzero has no option {min(unknown)!r}; it has only memory_limit")
+        self._limit = _checked_limit(memory_limit)
+        self._record = record
+        self._library = lib.path
+        self._programs = {program.mode: program for program in select(record)}
+        self._largest = min(LARGEST_BUFFER, record.max_allocation)
+        self._session = Session(lib, driver, device, integrated=record.integrated)
+        self._weight_bytes = 0
+        #: The least workspace of each resident weight.
+        self._needs: Counter[int] = Counter()
+        self._seconds = {"pack_seconds": 0.0, "run_seconds": 0.0, "unpack_seconds": 0.0}
+
+    def modes(self) -> Sequence[Mode]:
+        return tuple(self._programs)
+
+    def check(self, mode: Mode, b: Any) -> None:
+        self._check_room(self._plan(mode, b), 0, 0)
+
+    def load(self, mode: Mode, b: Any, *, keep: bool) -> Weight:
+        planned, session = self._plan(mode, b), self._session
+        if self._limit is not None:
+            self._check_room(planned, self._weight_bytes, max(self._needs, default=0))
+            if session.nbytes + planned.nbytes > self._limit:
+                session.trim()
+        session.module(planned.program)
+        reuse = not keep and self._limit is None
+        weight = GpuWeight(session, planned, self._seconds, self._room, self._count, reuse=reuse)
+        try:
+            weight.upload(b._rows_along(0) if planned.groups else b)
+        except BaseException:
+            with suppress(DeviceError):
+                weight.close()
+            raise
+        return weight
+
+    def _plan(self, mode: Mode, b: Any) -> Plan:
+        program, groups = self._programs[mode], 0
+        if program.layout == "int4":
+            rows = b._rows_along(0)
+            groups = -(-rows.length // int4_group(rows))
+        return plan(program, b.shape[0], b.shape[1], groups, self._largest)
+
+    def _check_room(self, planned: Plan, resident: int, workspace: int) -> None:
+        workspace = max(workspace, planned.workspace_bytes(LEAST_ROWS)) * self._session.copies
+        if self._limit is not None and resident + planned.nbytes + workspace > self._limit:
+            raise UnsupportedError(
+                f"a weight of {planned.nbytes} bytes and working buffers of {workspace} do not fit "
+                f"memory_limit={self._limit} with {resident} in use; "
+                "raise the limit or close other weights"
+            )
+
+    def _count(self, planned: Plan, change: int) -> None:
+        """A weight came (1) or went (-1)."""
+        self._weight_bytes += change * planned.nbytes
+        need = planned.workspace_bytes(LEAST_ROWS)
+        self._needs[need] += change
+        if not self._needs[need]:
+            del self._needs[need]
+
+    def _room(self) -> int:
+        """The bytes that one copy of the workspace may have."""
+        room = min(WORKSPACE, self._largest, (self._record.memory_size or self._largest) // 16)
+        if self._limit is None:
+            return room
+        return min(room, (self._limit - self._weight_bytes) // self._session.copies)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self._record.name,
+            "library": self._library,
+            "driver_version": self._record.driver.version,
+            "gpu_kernels": [mode.variant for mode in self._programs],
+        }
+
+    def stats(self) -> Mapping[str, float]:
+        return {"handles": self._session.handles, "bytes": self._session.nbytes, **self._seconds}
+
+    def close(self) -> None:
+        self._session.close()
+
+
+def _checked_limit(limit: object) -> int | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, Integral):
+        raise TypeError(f"memory_limit must be a whole number of bytes, not {limit!r}")
+    if int(limit) <= 0:
+        raise ValueError(f"memory_limit must be positive, not {limit}")
+    return int(limit)

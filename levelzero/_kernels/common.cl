@@ -1,0 +1,38 @@
+// Shared by every kernel. The build defines NAME, one TYPE_* and one LAYOUT_*.
+//
+// Each kernel computes C[m,n] = A[m,k] B[k,n], with C row-major and unpadded. A module has two entry
+// points: NAME, and NAME_rows for a few rows of A. The host keeps every buffer under 2 GiB, so
+// 32-bit indices suffice.
+
+#define JOIN_(x, y) x##y
+#define JOIN(x, y) JOIN_(x, y)
+#define UNROLL __attribute__((opencl_unroll_hint))
+#define INLINE static inline __attribute__((always_inline))
+#define BLOCKS(count, size) (((count) + (size) - 1) / (size))
+
+#ifdef TYPE_int8
+typedef int sum_t;
+typedef int8 sum8_t;
+#else
+typedef float sum_t;
+typedef float8 sum8_t;
+#endif
+
+#ifdef LAYOUT_int4
+// B is words [k/8][n] of eight codes along K, the first lowest; scales and zeros are [groups][n].
+// `group`, the elements that share a scale, is a multiple of 16.
+#define MORE_PARAMETERS , global const float *scales, global const char *zeros, uint group
+#define MORE_ARGUMENTS , scales, zeros, group
+
+INLINE float code_minus_zero(uint word, uint index, int zero) {
+    return (float)((as_int(word << (28 - 4 * index)) >> 28) - zero);
+}
+#else
+#define MORE_PARAMETERS
+#define MORE_ARGUMENTS
+#endif
+
+#define PARAMETERS                                                                      \
+    global const a_t *restrict a, global const b_t *restrict b, global sum_t *restrict c, \
+        uint m, uint k, uint n MORE_PARAMETERS
+#define ARGUMENTS a, b, c, m, k, n MORE_ARGUMENTS

@@ -1,0 +1,134 @@
+// The kernels that need no sub-groups: tiles in local memory, summed in float or int.
+//
+// LAYOUT_plain  A and B are row-major and unpadded.
+// LAYOUT_quads  int8, four of K to a word: A is [m][k/4], B is [k/4][n]. Compiles to DP4A.
+// LAYOUT_int4   A is plain; B is decoded as it is loaded.
+
+#include "common.cl"
+
+// An item is what one multiply-add takes from each side: an element, or a word of four.
+#if defined LAYOUT_quads
+typedef int a_t;
+#define ITEM(p, i) p[i]
+#elif defined TYPE_int8
+typedef char a_t;
+#define ITEM(p, i) p[i]
+#elif defined TYPE_float32
+typedef float a_t;
+#define ITEM(p, i) p[i]
+#elif defined TYPE_float16
+typedef ushort a_t;
+#define ITEM(p, i) vload_half(i, (global const half *)p)
+#elif defined TYPE_bfloat16
+typedef ushort a_t;
+#define ITEM(p, i) as_float((uint)p[i] << 16)
+#endif
+
+#ifdef LAYOUT_int4
+typedef uint b_t;
+#else
+typedef a_t b_t;
+#endif
+
+#ifdef LAYOUT_quads
+#define DEPTH BLOCKS(k, 4)
+#else
+#define DEPTH k
+#endif
+
+#define RUN 8  // items of one column that are loaded together
+
+INLINE sum_t multiply_add(sum_t x, sum_t y, sum_t sum) {
+#if defined LAYOUT_quads
+    char4 p = as_char4(x), q = as_char4(y);
+    return sum + p.s0 * q.s0 + p.s1 * q.s1 + p.s2 * q.s2 + p.s3 * q.s3;
+#elif defined TYPE_int8
+    return sum + x * y;
+#else
+    return fma(x, y, sum);
+#endif
+}
+
+// Past the end of K both sides read as zero, so padding adds exactly nothing. Past the last row or
+// column they repeat it, and those sums are never stored.
+INLINE sum_t load_a(PARAMETERS, uint row, uint at) {
+    return at < DEPTH ? ITEM(a, min(row, m - 1) * DEPTH + at) : 0;
+}
+
+INLINE void load_b(PARAMETERS, uint start, uint column, sum_t run[RUN]) {
+    column = min(column, n - 1);
+#ifdef LAYOUT_int4
+    uint first = min(start, k - 1), shared = first / group * n + column;
+    uint word = b[first / 8 * n + column];
+    UNROLL for (uint i = 0; i < RUN; i++)
+        run[i] = start + i < k ? code_minus_zero(word, i, zeros[shared]) * scales[shared] : 0;
+#else
+    UNROLL for (uint i = 0; i < RUN; i++)
+        run[i] = start + i < DEPTH ? ITEM(b, (start + i) * n + column) : 0;
+#endif
+}
+
+#define SIDE 16                // work items along each side of a group
+#define EACH 4                 // rows and columns of one work item
+#define TILE (SIDE * EACH)
+#define TILE_DEPTH (SIDE * SIDE * RUN / TILE)
+
+__attribute__((reqd_work_group_size(SIDE, SIDE, 1))) kernel void NAME(PARAMETERS) {
+    local sum_t a_tile[TILE][TILE_DEPTH], b_tile[TILE_DEPTH][TILE];
+    uint x = get_local_id(0), y = get_local_id(1), id = y * SIDE + x;
+    uint left = get_group_id(0) * TILE, top = get_group_id(1) * TILE;
+    sum_t sums[EACH][EACH] = {0};
+
+    for (uint start = 0; start < DEPTH; start += TILE_DEPTH) {
+        sum_t run[RUN];
+        load_b(ARGUMENTS, start + id / TILE * RUN, left + id % TILE, run);
+        UNROLL for (uint i = 0; i < RUN; i++) {
+            uint row = id / TILE_DEPTH * RUN + i, at = id % TILE_DEPTH;
+            a_tile[row][at] = load_a(ARGUMENTS, top + row, start + at);
+            b_tile[id / TILE * RUN + i][id % TILE] = run[i];
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        __attribute__((opencl_unroll_hint(4))) for (uint at = 0; at < TILE_DEPTH; at++)
+            UNROLL for (uint i = 0; i < EACH; i++)
+                UNROLL for (uint j = 0; j < EACH; j++)
+                    sums[i][j] = multiply_add(
+                        a_tile[y + i * SIDE][at], b_tile[at][x + j * SIDE], sums[i][j]);
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    UNROLL for (uint i = 0; i < EACH; i++)
+        UNROLL for (uint j = 0; j < EACH; j++) {
+            uint row = top + y + i * SIDE, column = left + x + j * SIDE;
+            if (row < m && column < n) c[row * n + column] = sums[i][j];
+        }
+}
+
+#define ROWS 4
+#define COLUMNS 32
+#define SLICES 8
+
+// With few rows, reading B is the cost: a group shares K out among its slices, and adds them up.
+__attribute__((reqd_work_group_size(COLUMNS, SLICES, 1))) kernel void JOIN(NAME, _rows)(PARAMETERS) {
+    local sum_t parts[SLICES][ROWS][COLUMNS];
+    uint x = get_local_id(0), slice = get_local_id(1);
+    uint column = get_group_id(0) * COLUMNS + x, top = get_group_id(1) * ROWS;
+    sum_t sums[ROWS] = {0};
+
+    for (uint start = slice * RUN; start < DEPTH; start += SLICES * RUN) {
+        sum_t run[RUN];
+        load_b(ARGUMENTS, start, column, run);
+        UNROLL for (uint row = 0; row < ROWS; row++)
+            if (top + row < m)
+                UNROLL for (uint i = 0; i < RUN; i++)
+                    sums[row] =
+                        multiply_add(load_a(ARGUMENTS, top + row, start + i), run[i], sums[row]);
+    }
+    UNROLL for (uint row = 0; row < ROWS; row++) parts[slice][row][x] = sums[row];
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    uint row = slice;
+    if (row < ROWS && top + row < m && column < n) {
+        sum_t sum = 0;
+        UNROLL for (uint i = 0; i < SLICES; i++) sum += parts[i][row][x];
+        c[(top + row) * n + column] = sum;
+    }
+}

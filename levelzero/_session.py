@@ -1,0 +1,160 @@
+"""What a backend keeps on its GPU between products: context, command list, kernels and memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from levelzero._commands import CommandList
+from levelzero._handles import Context, Kernel, Memory, Module, Owner
+from levelzero._kernels import Program
+from npumat._dtypes import Array
+from npumat._errors import DeviceError, UnsupportedError
+from npumat._library import Library
+
+T = TypeVar("T", bound=Owner)
+
+#: The memory of a weight that was used once is kept for the next, up to this size.
+_LARGEST_SPARE = 2**26
+
+
+class Workspace(NamedTuple):
+    """Where rows of A and C pass through. On an integrated GPU `device` is `host`."""
+
+    host: Memory
+    view: Array
+    device: Memory
+
+
+class Session:
+    """Everything is made on first use, so a failure leaves nothing half made."""
+
+    def __init__(self, lib: Library, driver: Any, device: Any, *, integrated: bool) -> None:
+        self._arguments = (lib, driver, device)
+        self._lib = lib
+        #: How many allocations a workspace has.
+        self.copies = 1 if integrated else 2
+        self._owned: dict[Owner, None] = {}  # oldest first
+        self._modules: dict[Program, Module] = {}
+        self._refusals: dict[Program, str] = {}
+        self._kernels: dict[str, Kernel] = {}
+        self._workspace: Workspace | None = None
+        self._spare: Memory | None = None
+        self.nbytes = 0
+
+    @property
+    def handles(self) -> int:
+        return len(self._owned)
+
+    @cached_property
+    def context(self) -> Context:
+        return self._own(Context(*self._arguments))
+
+    @cached_property
+    def _commands(self) -> CommandList:
+        return self._own(CommandList(self.context))
+
+    def _own(self, made: T) -> T:
+        self._owned[made] = None
+        self.nbytes += made.nbytes if isinstance(made, Memory) else 0
+        return made
+
+    def free(self, *owners: Owner) -> None:
+        """Close all of them, the last first, even if some fail."""
+        with ExitStack() as stack:
+            for owner in dict.fromkeys(owners):
+                del self._owned[owner]
+                self.nbytes -= owner.nbytes if isinstance(owner, Memory) else 0
+                stack.push(owner)
+
+    @contextmanager
+    def commands(self) -> Iterator[CommandList]:
+        """The command list, idle before and after the block."""
+        commands = self._commands
+        commands.synchronize()  # a call only if the last wait failed
+        try:
+            yield commands
+            commands.synchronize()
+        except BaseException:
+            with suppress(DeviceError):
+                commands.synchronize()
+            raise
+
+    def module(self, program: Program) -> Module:
+        if program not in self._modules and program not in self._refusals:
+            try:
+                self._modules[program] = self._own(Module(self.context, program.path.read_bytes()))
+            except DeviceError as error:
+                self._refusals[program] = self._permanent(program, error)
+        if program in self._refusals:
+            raise UnsupportedError(self._refusals[program])
+        return self._modules[program]
+
+    def _permanent(self, program: Program, error: DeviceError) -> str:
+        """Why a build can never succeed. Raises `error` if another attempt might."""
+        lib = self._lib
+        if error.function != "zeModuleCreate":
+            raise error
+        if error.code == lib.ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE:
+            return f"the driver has no compiler; install Intel's libigc ({error})"
+        if error.code in (
+            lib.ZE_RESULT_ERROR_MODULE_BUILD_FAILURE,
+            lib.ZE_RESULT_ERROR_MODULE_LINK_FAILURE,
+            lib.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+        ):
+            return f"the driver cannot build {program.name}: {error}"
+        raise error
+
+    def kernel(self, program: Program, entry: str) -> Kernel:
+        if entry not in self._kernels:
+            self._kernels[entry] = self._own(Kernel(self.module(program), entry))
+        return self._kernels[entry]
+
+    def allocate(self, nbytes: int, *, reuse: bool = False) -> Memory:
+        if reuse and self._spare is not None and self._spare.nbytes >= nbytes:
+            spare, self._spare = self._spare, None
+            return spare
+        return self._own(Memory(self.context, nbytes))
+
+    def recycle(self, memory: Memory) -> None:
+        """Free it, or keep it for `allocate(reuse=True)`."""
+        spare = self._spare
+        if memory.nbytes > _LARGEST_SPARE:
+            self.free(memory)
+            return
+        self._spare = memory
+        if spare is not None:
+            self.free(spare)
+
+    def workspace(self, nbytes: int, room: int) -> Workspace:
+        """At least `nbytes`. It grows by doubling while that fits `room`."""
+        if self._workspace is None or self._workspace.host.nbytes < nbytes:
+            self._drop_workspace()
+            size = max(nbytes, min(1 << (nbytes - 1).bit_length(), room))
+            host = self._own(Memory(self.context, size, host=True))
+            try:
+                device = host if self.copies == 1 else self.allocate(size)
+            except DeviceError:
+                self.free(host)
+                raise
+            self._workspace = Workspace(host, host.array(), device)
+        return self._workspace
+
+    def _drop_workspace(self) -> None:
+        if self._workspace is not None:
+            memories = (self._workspace.host, self._workspace.device)
+            self._workspace = None
+            self.free(*memories)
+
+    def trim(self) -> None:
+        """Free the memory that is kept only for speed."""
+        self._drop_workspace()
+        if self._spare is not None:
+            spare, self._spare = self._spare, None
+            self.free(spare)
+
+    def close(self) -> None:
+        self._workspace = self._spare = None
+        self.free(*self._owned)

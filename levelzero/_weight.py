@@ -1,0 +1,123 @@
+"""A matrix B that stays on the GPU, and the launches that multiply by it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from levelzero import _layouts
+from levelzero._handles import Memory
+from levelzero._planning import Plan, int4_group
+from levelzero._session import Session, Workspace
+from npumat._dtypes import Array
+from npumat._quant import from_rows
+from npumat._quant.rows import Rows
+from npumat.backend import Weight
+
+
+class _Panel(NamedTuple):
+    columns: slice
+    memory: Memory
+    #: Where the kernel's arrays start in it.
+    offsets: tuple[int, ...]
+
+    @property
+    def n(self) -> int:
+        return int(self.columns.stop - self.columns.start)
+
+
+class GpuWeight(Weight):
+    """`room` gives the workspace's budget, and `count` is told when the weight comes and goes."""
+
+    def __init__(
+        self,
+        session: Session,
+        plan: Plan,
+        seconds: dict[str, float],
+        room: Callable[[], int],
+        count: Callable[[Plan, int], None],
+        *,
+        reuse: bool,
+    ) -> None:
+        self.plan = plan
+        self.nbytes = plan.nbytes
+        self._session = session
+        self._seconds = seconds
+        self._room = room
+        self._count = count
+        self._reuse = reuse and plan.columns == plan.n
+        self._panels: list[_Panel] = []
+        self._like: Rows | None = None  # an int4 weight without its rows
+        count(plan, 1)
+
+    def upload(self, b: Array | Rows) -> None:
+        started = perf_counter()
+        for columns in self.plan.panels:
+            if isinstance(b, Rows):
+                self._like = b.select(np.arange(0))
+                packed = _layouts.pack_int4(b.select(columns))
+            else:
+                packed = _layouts.pack_b(self.plan.program, b[:, columns])
+            memory = self._session.allocate(packed.data.nbytes, reuse=self._reuse)
+            self._panels.append(_Panel(columns, memory, packed.offsets))
+            with self._session.commands() as commands:
+                commands.copy(memory, packed.data)
+        self._seconds["pack_seconds"] += perf_counter() - started
+
+    def multiply(self, a: Array, out: Array) -> None:
+        plan, room = self.plan, self._room()
+        step = min(len(a), plan.rows_at_once(room))
+        workspace = self._session.workspace(plan.workspace_bytes(step), room)
+        for top in range(0, len(a), step):
+            self._multiply_rows(a[top : top + step], out[top : top + step], workspace)
+
+    def _multiply_rows(self, a: Array, out: Array, workspace: Workspace) -> None:
+        plan, m, seconds = self.plan, len(a), self._seconds
+        a_bytes, c_offset = _layouts.a_bytes(plan.program, m, plan.k), plan.c_offset(m)
+        host, view, device = workspace
+        for panel in self._panels:
+            launch = plan.program.launch(m, panel.n)
+            kernel = self._session.kernel(plan.program, launch.entry)
+            b, *more = map(panel.memory.at, panel.offsets)
+            arguments: list[Any] = [device, b, device.at(c_offset), m, plan.k, panel.n]
+            if self._like is not None:
+                arguments += [*more, int4_group(self._like)]
+            sums = view[c_offset : c_offset + m * panel.n * out.itemsize]
+            first = panel is self._panels[0]
+            with self._session.commands() as commands:
+                started = perf_counter()
+                if first:
+                    _layouts.pack_a(plan.program, a, view[:a_bytes])
+                packed = perf_counter()
+                if first and device is not host:
+                    commands.copy(device, host, a_bytes)
+                commands.launch(kernel, arguments, launch.group_count, launch.group_size)
+                if device is not host:
+                    commands.copy(host.at(c_offset), device.at(c_offset), sums.nbytes)
+            done = perf_counter()
+            out[:, panel.columns] = sums.view(out.dtype).reshape(m, panel.n)
+            seconds["pack_seconds"] += packed - started
+            seconds["run_seconds"] += done - packed
+            seconds["unpack_seconds"] += perf_counter() - done
+
+    def read(self) -> Any:
+        plan = self.plan
+        parts = [(np.empty(plan.panel_bytes(each.n), np.uint8), each.n) for each in self._panels]
+        with self._session.commands() as commands:
+            for (data, _), panel in zip(parts, self._panels, strict=True):
+                commands.copy(data, panel.memory, data.nbytes)
+        if self._like is not None:
+            return from_rows(_layouts.unpack_int4(self._like, parts)).T
+        return np.hstack([_layouts.unpack_b(plan.program, data, plan.k, n) for data, n in parts])
+
+    def close(self) -> None:
+        self._count(self.plan, -1)
+        memories = [panel.memory for panel in self._panels]
+        self._panels = []
+        if self._reuse and memories:
+            self._session.recycle(memories[0])
+        else:
+            self._session.free(*memories)
