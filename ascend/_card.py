@@ -1,0 +1,131 @@
+"""The backend's side of one card: a stream, reused staging memory, and the copies to and fro."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from ascend._chips import Chip
+from ascend._context import Context, OverLimitError
+from ascend._executors import Stream
+from ascend._memory import Buffer, Tensor, layout
+from npumat._dtypes import Array, name_of
+from npumat._errors import UnsupportedError
+from npumat._library import Library
+
+#: Rows go to the card in blocks of about this many bytes, operands and results together.
+BLOCK_BYTES = 2**26
+#: A staging buffer or workspace above this is freed after the call that needed it.
+KEPT_BYTES = 2**28
+
+_LARGEST = {"float16": 65504.0, "bfloat16": 2.0**128 - 2.0**120, "float32": 2.0**128 - 2.0**104}
+
+
+class Card:
+    def __init__(self, lib: Library, chip: Chip, context: Context, *, saturates: bool) -> None:
+        self.lib = lib
+        self.chip = chip
+        self.context = context
+        #: Whether overflow gives the largest finite value, and NaN may be lost.
+        self.saturates = saturates
+        self.stream = Stream(context)
+        self._session = self.stream._session
+        self._block = min(BLOCK_BYTES, (self._session.memory_limit or 2**63) // 8)
+        self._staging: dict[str, Buffer] = {}
+        self._seconds = dict.fromkeys(("pack_seconds", "run_seconds", "unpack_seconds"), 0.0)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Surrounds every entry into the backend."""
+        with self.context.current():
+            try:
+                yield
+            finally:
+                self._trim(above=KEPT_BYTES)
+
+    def blocks(self, start: int, stop: int, row_bytes: int) -> Iterator[slice]:
+        """Runs of rows that fit the staging memory."""
+        return runs(start, stop, max(self._block // row_bytes, 1))
+
+    def place(
+        self, owner: ExitStack, array: Array, shape: Sequence[int] = (), dtype: str = ""
+    ) -> Tensor:
+        """A copy in memory of its own, until `owner` closes. It may take another shape and type."""
+        try:
+            buffer = Buffer(self.context, array.nbytes)
+        except OverLimitError:
+            self._trim(above=0)
+            buffer = Buffer(self.context, array.nbytes)
+        owner.enter_context(buffer)
+        return self._upload(buffer, array, shape, dtype)
+
+    def stage(self, slot: str, array: Array, shape: Sequence[int] = (), dtype: str = "") -> Tensor:
+        """As `place`, but valid only until the same slot is used again."""
+        return self._upload(self._slot(slot, array.nbytes), array, shape, dtype)
+
+    def result(self, shape: Sequence[int], dtype: Any) -> Tensor:
+        """Room for an operation's output, valid until the next."""
+        return Tensor(self._slot("result", layout(shape, dtype)[2]), shape, dtype)
+
+    def run(self, operation: str, *arguments: Any) -> None:
+        with self.timing("run_seconds"):
+            self.stream.run(operation, *arguments)
+            self.stream.synchronize()
+
+    def fetch(self, tensor: Tensor, out: Array) -> None:
+        """Copy a result to `out`, which has its type and may lack its last columns."""
+        with self.timing("unpack_seconds"):
+            if out.flags.c_contiguous and out.shape == tensor.shape:
+                tensor.buffer.read(out)
+            else:
+                out[...] = tensor.numpy()[..., : out.shape[-1]]
+        self._refuse_saturated(out, "a result that overflows")
+
+    @contextmanager
+    def timing(self, counter: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._seconds[counter] += time.perf_counter() - start
+
+    def stats(self) -> dict[str, float]:
+        return {"handles": self._session.handles, "bytes": self._session.nbytes, **self._seconds}
+
+    def close(self) -> None:
+        with self.context, self.stream:
+            self._trim(above=-1)
+
+    def _upload(self, buffer: Buffer, array: Array, shape: Sequence[int], dtype: str) -> Tensor:
+        self._refuse_saturated(array, "inf, NaN or the largest finite value")
+        with self.timing("pack_seconds"):
+            buffer.write(array)
+        return Tensor(buffer, shape or array.shape, dtype or array.dtype)
+
+    def _refuse_saturated(self, array: Array, what: str) -> None:
+        largest = _LARGEST.get(name_of(array.dtype)) if self.saturates else None
+        if largest and not (np.abs(array.astype(np.float32, copy=False)) < largest).all():
+            raise UnsupportedError(f"it runs in saturation mode, and cannot handle {what}")
+
+    def _slot(self, slot: str, nbytes: int) -> Buffer:
+        held = self._staging.get(slot)
+        if held is not None and held.nbytes >= nbytes:
+            return held
+        if held is not None:
+            self._staging.pop(slot).close()
+            if self._session.memory_limit is None:  # so that growing sizes allocate rarely
+                nbytes = max(nbytes, min(2 * held.nbytes, self._block))
+        self._staging[slot] = Buffer(self.context, nbytes)
+        return self._staging[slot]
+
+    def _trim(self, above: int) -> None:
+        with ExitStack() as freeing:
+            freeing.callback(self.stream._drop_workspace, above)
+            for slot in [slot for slot, held in self._staging.items() if held.nbytes > above]:
+                freeing.enter_context(self._staging.pop(slot))
+
+
+def runs(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))

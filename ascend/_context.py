@@ -1,0 +1,196 @@
+"""A hold on one card, which leaves other users of CANN in the process undisturbed."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ascend._capi import call, check, start
+from npumat._errors import DeviceError, UnavailableError, UnsupportedError
+from npumat._handles import Closing, Handle
+from npumat._library import Library
+
+if TYPE_CHECKING:
+    from ascend._executors import Stream
+
+T = TypeVar("T")
+# `session` is the innermost Session that this thread is inside.
+_thread = threading.local()
+
+
+class Context(Closing):
+    """Device number `device`, through the default context that all users of CANN share.
+
+    What is made from it may hold `memory_limit` bytes of the card in all.
+    """
+
+    __module__ = "ascend"
+
+    def __init__(self, lib: Library, device: int = 0, *, memory_limit: int | None = None) -> None:
+        device = whole_number(device, "device")
+        if memory_limit is not None:
+            memory_limit = whole_number(memory_limit, "memory_limit", least=1)
+        count = start(lib)
+        if device >= count:
+            raise UnavailableError(f"there is no Ascend device {device}; CANN sees {count}")
+        self._handle = Handle(
+            "Ascend context", partial(_acquire, lib, device, memory_limit), _relinquish
+        )
+
+    @contextmanager
+    def current(self) -> Iterator[Any]:
+        """Make it this thread's context for a block of C calls. Gives the `aclrtContext`."""
+        with self._entered() as session:
+            yield session.context
+
+    @contextmanager
+    def _entered(self) -> Iterator[Session]:
+        with self._handle.borrow() as session, session.current():
+            yield session
+
+    def close(self) -> None:
+        """The device is given up once the last object made from this one is closed."""
+        self._handle.close()
+
+
+class Session:
+    """What a Context shares with the objects that are made from it, and may outlive it."""
+
+    def __init__(self, lib: Library, device: int, context: Any, memory_limit: int | None) -> None:
+        self.lib = lib
+        self.device = device
+        self.context = context
+        self.memory_limit = memory_limit
+        self.handles = 1
+        self.nbytes = 0
+        #: The streams whose work nobody has waited for.
+        self.busy: set[weakref.ref[Stream]] = set()
+
+    @contextmanager
+    def current(self, *, insist: bool = False) -> Iterator[None]:
+        """`insist` is for freeing, where no caller is left to try again."""
+        outer = getattr(_thread, "session", None)
+        if outer is self:
+            yield
+            return
+        previous = _twice(self._switch) if insist else self._switch()
+        _thread.session = self
+        try:
+            yield
+        finally:
+            _thread.session = outer
+            _restore(self.lib, previous, self.context)
+
+    def _switch(self) -> Any:
+        previous = _thread_context(self.lib)
+        if previous != self.context:
+            call(self.lib, "aclrtSetCurrentContext", self.context)
+        return previous
+
+    def own(
+        self,
+        kind: str,
+        create: Callable[[], T],
+        release: Callable[[T], object],
+        parents: list[Handle[Any]],
+        nbytes: int = 0,
+    ) -> Handle[T]:
+        """A counted handle that is made and freed in this context, on whichever thread."""
+
+        def counted_create() -> T:
+            if self.memory_limit is not None and nbytes > self.memory_limit - self.nbytes:
+                raise OverLimitError(
+                    f"{nbytes} more bytes would pass memory_limit={self.memory_limit} "
+                    f"({self.nbytes} are in use); close a prepared weight, or raise the limit"
+                )
+            with self.current():
+                value = create()
+            self.handles += 1
+            self.nbytes += nbytes
+            return value
+
+        def counted_release(value: T) -> None:
+            self.handles -= 1
+            self.nbytes -= nbytes
+            with self.current(insist=True):
+                release(value)
+
+        return Handle(kind, counted_create, counted_release, parents)
+
+    def settle(self) -> None:
+        """Wait for all launched work: aclrtMemcpy and aclrtMemset do not."""
+        for reference in tuple(self.busy):
+            if (stream := reference()) is not None:
+                stream._settle()
+
+
+class OverLimitError(UnsupportedError):
+    """An allocation would pass `memory_limit`."""
+
+
+def whole_number(value: Any, name: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not least <= value < 2**63:
+        raise ValueError(f"{name} must be from {least} to 2**63 - 1, not {value}")
+    return operator.index(value)
+
+
+def _acquire(lib: Library, device: int, memory_limit: int | None) -> Session:
+    # A private context would not do: CANN cannot take a context away from a thread that had none,
+    # and torch_npu adopts whichever it finds there.
+    previous = _thread_context(lib)
+    with ExitStack() as undo:
+        call(lib, "aclrtSetDevice", device)
+        undo.callback(_restore, lib, previous, None)
+        undo.callback(lib.aclrtResetDevice, device)
+        found = lib.ffi.new("aclrtContext *")
+        call(lib, "aclrtGetCurrentContext", found)
+        undo.pop_all()
+    _restore(lib, previous, found[0])
+    return Session(lib, device, found[0], memory_limit)
+
+
+def _relinquish(session: Session) -> None:
+    if "torch_npu" in sys.modules:  # it may use our hold without a count of its own; exit frees it
+        return
+    lib = session.lib
+    previous = _twice(partial(_thread_context, lib))
+    try:
+        call(lib, "aclrtResetDevice", session.device)
+    finally:
+        _restore(lib, previous, session.context)
+
+
+def _thread_context(lib: Library) -> Any:
+    """This thread's context, or NULL."""
+    found = lib.ffi.new("aclrtContext *")
+    code = lib.aclrtGetCurrentContext(found)
+    if code == lib.ACL_ERROR_RT_CONTEXT_NULL:
+        lib.aclGetRecentErrMsg()
+        return lib.ffi.NULL
+    check(lib, "aclrtGetCurrentContext", code)
+    return found[0]
+
+
+def _restore(lib: Library, previous: Any, ours: Any) -> None:
+    """Never raises: no result depends on it, and the caller may hold a handle with no owner yet."""
+    if previous and previous != ours:
+        try:
+            _twice(partial(call, lib, "aclrtSetCurrentContext", previous))
+        except DeviceError as error:
+            logging.getLogger("npumat").warning("the thread's context was not restored: %s", error)
+
+
+def _twice(attempt: Callable[[], T]) -> T:
+    try:
+        return attempt()
+    except DeviceError:
+        return attempt()

@@ -1,0 +1,136 @@
+"""Plain weights on the card, in tiles that the operations can take."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ascend._card import Card, runs
+from ascend._memory import Tensor
+from npumat._dtypes import Array, by_name
+from npumat._kernels.elementwise import convert
+from npumat.backend import Mode, Weight
+
+
+class OnCard:
+    """Owns the memory that `_place` takes."""
+
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._owned = ExitStack()
+        self.nbytes = 0
+
+    def _place(self, array: Array, shape: tuple[int, ...] = (), dtype: str = "") -> Tensor:
+        try:
+            tensor = self._card.place(self._owned, array, shape, dtype)
+        except BaseException:
+            self.close()
+            raise
+        self.nbytes += array.nbytes
+        return tensor
+
+    def close(self) -> None:
+        self._owned.close()
+
+
+class CardWeight(OnCard, Weight):
+    """B for a mode whose `variant` starts with the name of its operation."""
+
+    def __init__(self, card: Card, mode: Mode, b: Any) -> None:
+        super().__init__(card)
+        self._mode = mode
+        self._operation = mode.variant.split()[0]
+        self._shape: tuple[int, int] = b.shape
+        self._load(b)
+
+    @classmethod
+    def check(cls, card: Card, mode: Mode, b: Any) -> None:
+        """Raise UnsupportedError if the operation cannot take `b` exactly."""
+
+    @abstractmethod
+    def _load(self, b: Any) -> None: ...
+
+    @abstractmethod
+    def _multiply(self, a: Any, out: Array) -> None: ...
+
+    def multiply(self, a: Any, out: Array) -> None:
+        with self._card.working():
+            self._multiply(a, out)
+
+    def _blocks(self, rows: int) -> list[slice]:
+        return list(self._card.blocks(0, rows, 4 * sum(self._shape)))
+
+    def _tiles(self, length: int) -> list[slice]:
+        """K or N, in runs that a quantised product can take."""
+        longest = self._card.chip.longest
+        return list(runs(0, length, length if length <= longest else longest // 64 * 64))
+
+
+class FloatWeight(CardWeight):
+    """aclnnMm. Where its sums of 16-bit operands would be rounded, the operands are widened."""
+
+    def _load(self, b: Array) -> None:
+        self._carrier = by_name(self._mode.b if self._card.chip.wide_sums else self._mode.c)
+        if _by_columns(b):
+            self._b = self._place(convert(b.T, self._carrier)).mT
+        else:
+            self._b = self._place(convert(b, self._carrier))
+
+    def _multiply(self, a: Array, out: Array) -> None:
+        card = self._card
+        for rows in self._blocks(len(a)):
+            x = card.stage("a", convert(a[rows], self._carrier))
+            y = card.result(out[rows].shape, out.dtype)
+            card.run(self._operation, x, self._b, y, card.lib.KEEP_DTYPE)
+            card.fetch(y, out[rows])
+
+    def read(self) -> Array:
+        return convert(self._b.numpy(), by_name(self._mode.b))
+
+
+class Int8Weight(CardWeight):
+    """aclnnQuantMatmulV5 or V4, with int32 output."""
+
+    def _load(self, b: Array) -> None:
+        # Told by a flag, on contiguous tensors: CANN misreads the strides of one-column views.
+        self._transposed = _by_columns(b)
+        self._depths, self._widths = map(self._tiles, b.shape)
+        self._unused_scale = self._place(np.ones(1, np.float32))
+        self._b = [
+            [self._place(b[k, n].T if self._transposed else b[k, n]) for n in self._widths]
+            for k in self._depths
+        ]
+
+    def _multiply(self, a: Array, out: Array) -> None:
+        for rows in self._blocks(len(a)):
+            for k, tiles in zip(self._depths, self._b, strict=True):
+                x = self._card.stage("a", a[rows, k])
+                for n, tile in zip(self._widths, tiles, strict=True):
+                    sums = np.empty_like(out[rows, n]) if k.start else out[rows, n]
+                    self._product(x, tile, sums)
+                    if k.start:
+                        out[rows, n] += sums
+
+    def _product(self, x: Tensor, tile: Tensor, out: Array) -> None:
+        y, scale = self._card.result(out.shape, "int32"), self._unused_scale
+        if self._operation.endswith("V5"):
+            rest = (None, scale, None, None, None, None, None, False, self._transposed, 0)
+            self._card.run(self._operation, x, tile, *rest, y)
+        else:
+            self._card.run(
+                self._operation, x, tile, scale, None, None, None, False, self._transposed, y
+            )
+        self._card.fetch(y, out)
+
+    def read(self) -> Array:
+        return np.block(
+            [[(t.mT if self._transposed else t).numpy() for t in tiles] for tiles in self._b]
+        )
+
+
+def _by_columns(b: Array) -> bool:
+    """Whether B lies as [N,K], like a torch weight, and is quicker to copy that way."""
+    return min(b.shape) > 1 and abs(b.strides[0]) < abs(b.strides[1])
