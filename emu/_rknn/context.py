@@ -32,10 +32,10 @@ class Context:
             for tensors in self.tensors:
                 tensors["B"] = tensors["B"]._replace(size=largest.size)
         private_size = 2 * pages.PAGE + max(largest.size, 0) * (mode.b_layout != NATIVE)
+        self.scales = Scales(mode, shapes[-1])
         self.claim: Claim = driver.reserve(
             mode.domain, private_size, rules.private_fds(mode, shapes)
         )
-        self.scales = Scales(mode, shapes[-1])
         self.core_mask = 0
         #: A normal-layout B as the NPU reads it.
         self.converted: Array | None = None
@@ -148,14 +148,14 @@ class Context:
 
     def _convert(self, place: Place) -> None:
         mode, (_, k, n), size = self.mode, self.shapes[-1], self.tensors[-1]["B"].size
-        rules.check_normal_b(mode)
+        rules.check_normal_b(mode, k)
         if n < 0:
             raise Misuse(f"N={n} makes no sense")
         self._check_length("B", place, size)
         sub_n, sub_k = mode.chip.tile(mode.type)
-        if mode.type == 5:
+        if mode.type in (5, 11):
             sub_n *= 2
-            self.warn("type 5 converts a normal-layout B to the wrong tiles; use native B")
+            self.warn(f"type {mode.type} converts a normal-layout B to the wrong tiles; use native B")
         copied = place.cpu(size).copy()
         values = layouts.decode(copied, mode.elements.b).reshape(k, n)
         tiles = layouts.to_tiles(values, sub_n, sub_k, mode.segment, mode.elements.b)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from emu._rknn.rules import Mode, Shape
-from emu._rknn.tables import PER_CHANNEL, PER_GROUP, PER_GROUP_TYPES
-from emu._runtime import Misuse
+from emu._rknn.tables import MALLOC_FAIL, PER_CHANNEL, PER_GROUP, PER_GROUP_TYPES
+from emu._runtime import Misuse, Refusal
 from npumat._dtypes import Array
 
 #: Per-channel int8 output multiplies by a table of fractions with so many bits.
@@ -19,6 +19,8 @@ class Scales:
     def __init__(self, mode: Mode, shape: Shape) -> None:
         self._mode = mode
         groups = shape.k // mode.group_size if mode.quant == PER_GROUP else 1
+        if groups < 0:
+            raise Refusal(MALLOC_FAIL, f"cannot allocate scales for {groups} groups")
         dtype = np.float16 if mode.type in PER_GROUP_TYPES else np.int16
         self.table = np.zeros(groups * max(shape.n, 0) if mode.quant else 0, dtype)
         self._filled = False

@@ -11,7 +11,6 @@ from emu._rknn.tables import (
     FAIL,
     NATIVE,
     NATIVE_ONLY_TYPES,
-    NO_MEMORY,
     NORMAL,
     PARAM_INVALID,
     PER_CHANNEL,
@@ -61,6 +60,8 @@ class Mode:
     quant: int = 0
     group_size: int = 0
     domain: int = 0
+    #: Whether a layout field is exactly 1, which is all that one check takes for native.
+    says_native: bool = False
 
     @property
     def elements(self) -> Elements:
@@ -89,13 +90,13 @@ def read_mode(ffi: Any, info: Any, chip: Chip, version: Version) -> Mode:
         b_layout, quant, group_size = int(b_layout != 0), PER_CHANNEL * (quant == 1), 0
     b_layout = b_layout if b_layout in (NORMAL, TRANSPOSED) else NATIVE
     quant = quant if quant in (PER_CHANNEL, PER_GROUP) else 0
-    native_ac, domain = info.AC_layout != 0, info.iommu_domain_id
-    return Mode(chip, version, info.type, b_layout, native_ac, quant, group_size, domain)
+    rest = group_size, info.iommu_domain_id, NATIVE in (info.B_layout, info.AC_layout)
+    return Mode(chip, version, info.type, b_layout, info.AC_layout != 0, quant, *rest)
 
 
 def check(mode: Mode, shapes: Sequence[Shape]) -> None:
     """Raise what create would answer. The order matters where the codes differ."""
-    _check_options(mode, shapes)
+    _check_options(mode)
     if any(after.k < before.k or after.n < before.n for before, after in pairwise(shapes)):
         raise Refusal(PARAM_INVALID, "K and N must not shrink along the list of shapes")
     if mode.type not in mode.chip.types or not mode.version.has_type(mode.type):
@@ -104,14 +105,12 @@ def check(mode: Mode, shapes: Sequence[Shape]) -> None:
         _check_size(mode, shape)
     for shape in shapes:
         _check_survival(mode, shape)
-    if mode.quant == PER_GROUP and mode.group_size < 0:
-        raise Refusal(NO_MEMORY, f"group_size is {mode.group_size}")
     if not 0 <= mode.domain < DOMAINS:
         raise Misuse(f"iommu_domain_id is {mode.domain}, but the driver has only 0 to 15")
 
 
-def _check_options(mode: Mode, shapes: Sequence[Shape]) -> None:
-    if mode.quant == PER_GROUP and mode.b_layout == NORMAL and not mode.native_ac:
+def _check_options(mode: Mode) -> None:
+    if mode.quant == PER_GROUP and not mode.says_native:
         raise Refusal(PARAM_INVALID, "per-group scales need native layouts")
     for option, chosen, types in (
         ("per-channel scales", mode.quant == PER_CHANNEL, PER_CHANNEL_TYPES),
@@ -120,12 +119,11 @@ def _check_options(mode: Mode, shapes: Sequence[Shape]) -> None:
     ):
         if chosen and mode.type not in types:
             raise Refusal(PARAM_INVALID, f"only types {types} take {option}, not {mode.type}")
-    for shape in shapes if mode.quant == PER_GROUP else ():
-        if not mode.group_size or shape.k % mode.group_size:
-            raise Refusal(FAIL, f"K={shape.k} is no multiple of group_size={mode.group_size}")
 
 
 def _check_size(mode: Mode, shape: Shape) -> None:
+    if mode.quant == PER_GROUP and (not mode.group_size or shape.k % mode.group_size):
+        raise Refusal(FAIL, f"K={shape.k} must be a multiple of group_size={mode.group_size}")
     sub_n, sub_k = mode.chip.tile(mode.type)
     for name, size, multiple in ("K", shape.k, sub_k), ("N", shape.n, sub_n):
         if size % multiple:
@@ -140,12 +138,15 @@ def _check_survival(mode: Mode, shape: Shape) -> None:
     chip = mode.chip.name
     if shape.k <= 0 or shape.n == 0 or (shape.m <= 0 if chip == "rk3588" else shape.n < 0):
         raise Misuse(f"the shape {shape} crashes the real library")
-    if (chip, mode.type, mode.quant) == ("rk3576", 8, 0) and shape.k > mode.segment:
-        raise Misuse(f"per-layer type 8 with K > {mode.segment} crashes the real library")
+    if mode.quant == PER_GROUP:
+        if mode.type == 15 and mode.group_size == 1:
+            raise Misuse("type 15 with groups of 1 crashes the real library")
+    elif (chip, mode.type) == ("rk3576", 8) and shape.k > mode.segment:
+        raise Misuse(f"type 8 with K > {mode.segment} and no groups crashes the real library")
 
 
-def check_normal_b(mode: Mode) -> None:
-    if mode.type in NATIVE_ONLY_TYPES:
+def check_normal_b(mode: Mode, k: int) -> None:
+    if mode.type in NATIVE_ONLY_TYPES and not (mode.type == 11 and k > mode.segment):
         raise Misuse(f"a normal-layout B of type {mode.type} kills the real library; use native B")
 
 
@@ -168,7 +169,6 @@ def tensors(mode: Mode, shape: Shape) -> dict[str, Tensor]:
 
 
 def private_fds(mode: Mode, shapes: Sequence[Shape]) -> int:
-    """A context's own buffers: commands, a task list for each shape, constants, partial sums."""
-    constants = mode.b_layout != NATIVE or mode.quant != 0
-    partial_sums = shapes[-1].k > mode.segment
-    return 1 + len(shapes) + constants + partial_sums
+    """A context's own buffers: commands, tasks for each shape, B, scales, and partial sums."""
+    own_b, partial_sums = mode.b_layout != NATIVE, shapes[-1].k > mode.segment
+    return 1 + len(shapes) + own_b + bool(mode.quant) + partial_sums

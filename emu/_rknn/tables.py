@@ -105,7 +105,7 @@ class Version(NamedTuple):
     """A release of the library. One later than 2.3.2 behaves as that does."""
 
     number: tuple[int, ...]
-    banner: str
+    text: str
 
     @classmethod
     def parse(cls, text: str | None) -> Version:
@@ -116,7 +116,11 @@ class Version(NamedTuple):
             raise ValueError(
                 f"version must be a librknnrt release from 1.5.2 on, such as 1.6.0, not {text!r}"
             )
-        return cls(number, f"{text} ({_OBSERVED_BUILD if text == _OBSERVED else 'virtual'})")
+        return cls(number, text)
+
+    @property
+    def banner(self) -> str:
+        return f"{self.text} ({_OBSERVED_BUILD if self.text == _OBSERVED else 'virtual'})"
 
     def has_type(self, type_: int) -> bool:
         return self.number >= _TYPE_SINCE.get(type_, (2, 0))
