@@ -1,1 +1,39 @@
-"""Rockchip NPUs, through librknnrt."""
+"""Rockchip NPUs, through librknnrt.
+
+`ffi` and `lib` are the C API. `Npu`, `Context` and `Buffer` own its handles, and refuse the calls
+that are known to crash or do nothing. For plain products use `npumat.matmul(a, b, device="rknpu")`.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rknpu._buffers import Buffer
+    from rknpu._capi import load
+    from rknpu._context import Context
+    from rknpu._handles import Npu
+
+    ffi: Any
+    lib: Any
+
+__all__ = ["Buffer", "Context", "Npu", "load"]  # not ffi or lib, which `import *` would load
+
+_HOMES = {"Buffer": "_buffers", "Context": "_context", "Npu": "_handles", "load": "_capi"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        value = getattr(import_module(f"rknpu.{_HOMES[name]}"), name)
+    elif name in ("ffi", "lib"):
+        capi = import_module("rknpu._capi")
+        value = capi.get_ffi() if name == "ffi" else capi.load()
+    else:
+        raise AttributeError(f"module 'rknpu' has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,201 @@
+/* Packs B. Tiles are put together on the stack and leave it whole, because the destination may be
+ * non-cacheable memory, where reads are slow and an unaligned store is a bus error. */
+#include "layout.h"
+
+enum {
+    PANEL = 512,     /* bytes of a row of [K,N] that are transposed at a time */
+    TILE_K = 32,     /* the most rows in a tile */
+    STAGE = PANEL * TILE_K,
+};
+
+typedef struct {
+    const nm_array *b;
+    char *out;
+    ptrdiff_t k, n, tile_n, tile_k;
+    int nibbles;
+} packing;
+
+/* Stores `count` elements that are in their final order, from element `index` of the result on. */
+static void emit(const packing *job, ptrdiff_t index, const char *from, ptrdiff_t count) {
+    ptrdiff_t size = job->b->itemsize;
+    if (job->nibbles)
+        for (ptrdiff_t i = 0; i < count; i += 32) pack_nibbles(job->out + (index + i) / 2, from + i);
+    else
+        memcpy(job->out + index * size, from, count * size);
+}
+
+/* ---- Transposes of `rows` rows of PANEL bytes, of which `width` bytes count ----
+ * Zipping row i with row i + count / 2, log2(count) times over, transposes count by count. */
+
+static void transpose_portable(char *to, const char *from, int rows, int width, int size) {
+    for (int column = 0; column < width; column += size)
+        for (int row = 0; row < rows; row++)
+            for (int byte = 0; byte < size; byte++) *to++ = from[row * PANEL + column + byte];
+}
+
+#if NM_X86
+/* Each half of a vector transposes its own square, the lower half's above the upper half's. */
+NM_TARGET_AVX2 NM_INLINE void squares_avx2(char *to, const char *from, int pitch, int size) {
+    const int count = 16 / size;
+    __m256i x[16], y[16];
+#pragma GCC unroll 16
+    for (int i = 0; i < count; i++) {
+        __m128i low = _mm_load_si128((const __m128i *)(from + i * PANEL));
+        __m128i high = _mm_load_si128((const __m128i *)(from + (count + i) * PANEL));
+        x[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(low), high, 1);
+    }
+#pragma GCC unroll 4
+    for (int done = 1; done < count; done *= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < count / 2; i++) {
+            __m256i a = x[i], b = x[i + count / 2];
+            y[2 * i] = size == 1 ? _mm256_unpacklo_epi8(a, b) : _mm256_unpacklo_epi16(a, b);
+            y[2 * i + 1] = size == 1 ? _mm256_unpackhi_epi8(a, b) : _mm256_unpackhi_epi16(a, b);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < count; i++) x[i] = y[i];
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < count; i++) _mm256_store_si256((__m256i *)(to + i * pitch), x[i]);
+}
+
+NM_TARGET_AVX2 static void transpose_simd(char *to, const char *from, int rows, int width,
+                                          int size) {
+    for (int column = 0; column < width; column += 16)
+        for (int row = 0; row < rows; row += 32 / size) {
+            char *square = to + column * rows + row * size;
+            if (size == 1)
+                squares_avx2(square, from + row * PANEL + column, rows, 1);
+            else
+                squares_avx2(square, from + row * PANEL + column, rows * 2, 2);
+        }
+}
+#elif NM_ARM
+NM_INLINE void square_neon(char *to, const char *from, int pitch, int size) {
+    const int count = 16 / size;
+    uint8x16_t x[16], y[16];
+#pragma GCC unroll 16
+    for (int i = 0; i < count; i++) x[i] = vld1q_u8((const uint8_t *)from + i * PANEL);
+#pragma GCC unroll 4
+    for (int done = 1; done < count; done *= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < count / 2; i++) {
+            uint8x16_t a = x[i], b = x[i + count / 2];
+            uint16x8_t c = vreinterpretq_u16_u8(a), d = vreinterpretq_u16_u8(b);
+            y[2 * i] = size == 1 ? vzip1q_u8(a, b) : vreinterpretq_u8_u16(vzip1q_u16(c, d));
+            y[2 * i + 1] = size == 1 ? vzip2q_u8(a, b) : vreinterpretq_u8_u16(vzip2q_u16(c, d));
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < count; i++) x[i] = y[i];
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < count; i++) vst1q_u8((uint8_t *)to + i * pitch, x[i]);
+}
+
+static void transpose_simd(char *to, const char *from, int rows, int width, int size) {
+    for (int column = 0; column < width; column += 16)
+        for (int row = 0; row < rows; row += 16 / size) {
+            char *square = to + column * rows + row * size;
+            if (size == 1)
+                square_neon(square, from + row * PANEL + column, rows, 1);
+            else
+                square_neon(square, from + row * PANEL + column, rows * 2, 2);
+        }
+}
+#else
+#define transpose_simd transpose_portable
+#endif
+
+/* ---- From [K,N]: an item is one row of tiles ---- */
+
+static void pack_panel(const packing *job, ptrdiff_t row, ptrdiff_t column, ptrdiff_t columns) {
+    _Alignas(64) char staged[STAGE], tiles[STAGE];
+    const nm_array *b = job->b;
+    ptrdiff_t size = b->itemsize, width = columns * size;
+    ptrdiff_t present = NM_MAX(0, NM_MIN(columns, b->cols - column)) * size;
+    for (ptrdiff_t i = 0; i < job->tile_k; i++) {
+        ptrdiff_t copied = row + i < b->rows ? present : 0;
+        if (copied) memcpy(staged + i * PANEL, (char *)nm_row(b, row + i) + column * size, copied);
+        if (copied < width) memset(staged + i * PANEL + copied, 0, width - copied);
+    }
+    (nm_has(1) ? transpose_simd : transpose_portable)(tiles, staged, job->tile_k, width, size);
+    for (ptrdiff_t i = 0; i < columns; i += job->tile_n)
+        emit(job, (column + i) * job->k + row * job->tile_n, tiles + i * job->tile_k * size,
+             job->tile_n * job->tile_k);
+}
+
+static void pack_rows(void *context, ptrdiff_t begin, ptrdiff_t end) {
+    const packing *job = context;
+    ptrdiff_t panel = PANEL / job->b->itemsize;
+    for (ptrdiff_t tile = begin; tile < end; tile++)
+        for (ptrdiff_t column = 0; column < job->n; column += panel)
+            pack_panel(job, tile * job->tile_k, column, NM_MIN(panel, job->n - column));
+}
+
+/* ---- From [N,K]: an item is one column of tiles ---- */
+
+/* Deals `present` bytes, and then zeros, into `count` pieces that lie `pitch` apart. */
+NM_INLINE void deal(char *to, ptrdiff_t pitch, const char *from, ptrdiff_t present,
+                    ptrdiff_t count, ptrdiff_t piece) {
+    ptrdiff_t i = 0;
+    for (; (i + 1) * piece <= present; i++) memcpy(to + i * pitch, from + i * piece, piece);
+    for (; i < count; i++) {
+        memset(to + i * pitch, 0, piece);
+        if (i * piece < present) memcpy(to + i * pitch, from + i * piece, present - i * piece);
+    }
+}
+
+static void pack_columns(void *context, ptrdiff_t begin, ptrdiff_t end) {
+    _Alignas(64) char tiles[STAGE];
+    const packing *job = context;
+    const nm_array *b = job->b;
+    ptrdiff_t size = b->itemsize, piece = job->tile_k * size, pitch = piece * job->tile_n;
+    ptrdiff_t step = STAGE / pitch * job->tile_k;
+    for (ptrdiff_t first = begin * job->tile_n; first < end * job->tile_n; first += job->tile_n)
+        for (ptrdiff_t row = 0; row < job->k; row += step) {
+            ptrdiff_t rows = NM_MIN(step, job->k - row), count = rows / job->tile_k;
+            for (ptrdiff_t i = 0; i < job->tile_n; i++) {
+                ptrdiff_t present = first + i < b->cols ? NM_MIN(rows, b->rows - row) * size : 0;
+                const char *from =
+                    present > 0 ? b->data + (first + i) * b->col_stride + row * size : NULL;
+                if (piece == 32)
+                    deal(tiles + i * 32, pitch, from, present, count, 32);
+                else
+                    deal(tiles + i * 64, pitch, from, present, count, 64);
+            }
+            emit(job, first * job->k + row * job->tile_n, tiles, rows * job->tile_n);
+        }
+}
+
+static int is_valid(const packing *job, const nm_array *out) {
+    const nm_array *b = job->b;
+    ptrdiff_t size = b->itemsize, n = job->tile_n, k = job->tile_k;
+    return holds_exactly(out, job->k, job->n, size, job->nibbles) &&
+           require((k == TILE_K || (k == 16 && size == 2)) && n >= 16 / size && n <= 64 &&
+                       !(n & (n - 1)),
+                   "the tile is unsupported") &&
+           require(job->k >= b->rows && job->n >= b->cols && job->k % k == 0 && job->n % n == 0,
+                   "k and n must be whole tiles that cover b") &&
+           require(b->col_stride == size || b->row_stride == size, "b is not contiguous");
+}
+
+PyObject *py_pack_b(PyObject *self, PyObject *args) {
+    nm_array b = {0}, out = {0};
+    packing job = {&b};
+    PyObject *result = NULL;
+    if (PyArg_ParseTuple(args, "O&O&nnnnp", nm_input, &b, nm_output, &out, &job.k, &job.n,
+                         &job.tile_n, &job.tile_k, &job.nibbles) &&
+        is_valid(&job, &out)) {
+        job.out = out.data;
+        Py_BEGIN_ALLOW_THREADS
+        if (b.col_stride == b.itemsize)
+            nm_parallel_for(job.k / job.tile_k, nm_grain(job.tile_k * job.n), pack_rows, &job);
+        else
+            nm_parallel_for(job.n / job.tile_n, nm_grain(job.tile_n * job.k), pack_columns, &job);
+        Py_END_ALLOW_THREADS
+        result = Py_NewRef(Py_None);
+    }
+    nm_release(&b);
+    nm_release(&out);
+    return result;
+}

@@ -1,0 +1,117 @@
+"""Runs lists of blocking C calls at once, one list for each core of an NPU.
+
+A step is a call, `(address, *arguments)`, of a C function that takes one to three arguments no
+wider than a pointer and returns a status; or it is `(c, group, m, column, width)`, which does
+`unpack_c` into those columns of the result. A lane is a list of steps, and ends at its first
+failure. The caller takes lanes too, so the work gets done even where no thread can start.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections import deque
+from contextlib import suppress
+from functools import lru_cache
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any, TypeAlias
+
+from npumat._dtypes import Array
+from npumat._kernels.layout import unpack_c
+from npumat._kernels.loader import native
+
+Step: TypeAlias = "tuple[Any, ...]"
+#: The address and status of a call that failed (or 0 and 0), and the most seconds that a lane
+#: spent unpacking.
+Outcome: TypeAlias = "tuple[int, int, float]"
+
+
+class Crew:
+    """Helper threads, started when first needed. One thread at a time may use it."""
+
+    def __init__(self) -> None:
+        self._native: Any = None
+        self._jobs: SimpleQueue[Any] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._pid = os.getpid()
+        self._dismiss = weakref.finalize(self, self._jobs.put, None)
+        self._dismiss.atexit = False
+
+    def run(self, lanes: list[list[Step]], out: Array, add: bool) -> Outcome:
+        """Returns when every lane has ended."""
+        kernels = native("layout")
+        if kernels is None:
+            return self._run_in_python(lanes, out, add)
+        if self._native is None:
+            self._native = kernels.crew()
+        outcome: Outcome = kernels.run(self._native, lanes, out, add, out.dtype.kind == "f")
+        return outcome
+
+    def close(self) -> None:
+        """End the threads."""
+        self._native = None
+        self._dismiss()
+
+    def _run_in_python(self, lanes: list[list[Step]], out: Array, add: bool) -> Outcome:
+        results: SimpleQueue[Outcome | BaseException] = SimpleQueue()
+        job = deque(lanes), out, add, results
+        for _ in range(self._helpers(len(lanes) - 1)):
+            self._jobs.put(job)
+        _take_lanes(*job)
+        failed, seconds = (0, 0), 0.0
+        for result in [results.get() for _ in lanes]:
+            if isinstance(result, BaseException):
+                raise result
+            failed, seconds = result[:2] if result[1] else failed, max(seconds, result[2])
+        return *failed, seconds
+
+    def _helpers(self, wanted: int) -> int:
+        if self._pid != os.getpid():
+            return 0
+        with suppress(RuntimeError):  # out of threads, or the interpreter is exiting
+            while len(self._threads) < wanted:
+                thread = threading.Thread(None, _help, "npumat-crew", [self._jobs], daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        return min(wanted, len(self._threads))
+
+
+def _help(jobs: SimpleQueue[Any]) -> None:
+    while (job := jobs.get()) is not None:
+        _take_lanes(*job)
+        del job
+    jobs.put(None)
+
+
+def _take_lanes(lanes: deque[Any], out: Array, add: bool, results: SimpleQueue[Any]) -> None:
+    while True:
+        try:
+            lane = lanes.popleft()
+        except IndexError:
+            return
+        try:
+            results.put(_run_lane(lane, out, add))
+        except BaseException as error:
+            results.put(error)
+
+
+def _run_lane(lane: list[Step], out: Array, add: bool) -> Outcome:
+    seconds = 0.0
+    for first, *rest in lane:
+        if isinstance(first, int):
+            if status := _function(first, len(rest))(*rest):
+                return first, status, seconds
+        else:
+            group, m, column, width = rest
+            start = perf_counter()
+            unpack_c(first, group, m, out[:, column : column + width], add)
+            seconds += perf_counter() - start
+    return 0, 0, seconds
+
+
+@lru_cache(maxsize=64)
+def _function(address: int, arguments: int) -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * arguments)(address)

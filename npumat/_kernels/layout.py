@@ -1,0 +1,81 @@
+"""Matrices to and from the tiled layouts of Rockchip's NPUs.
+
+B is (N / tile n, K / tile k, tile n, tile k). A is (K / group, M, group) and C is
+(N / group, M, group); a group as long as a row makes them row-major. With `nibbles`, int8 values
+from -8 to 7 are stored two a byte, the even index in the low half. Padding is always cleared.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from npumat._dtypes import Array, DType
+from npumat._kernels.loader import native
+
+
+def pack_b(b: Array, out: Array, k: int, n: int, tile: tuple[int, int], nibbles: bool) -> None:
+    """Write `b`, of 1- or 2-byte elements and padded to `k` by `n`, to the bytes `out`.
+
+    `out` is only written, in whole aligned tiles, as non-cacheable memory requires.
+    """
+    tile_n, tile_k = tile
+    if (kernels := native("layout")) is not None:
+        if b.itemsize not in b.strides:
+            b = np.ascontiguousarray(b)
+        kernels.pack_b(b, out, k, n, tile_n, tile_k, nibbles)
+        return
+    tiles = _padded(b, k, n).reshape(k // tile_k, tile_k, n // tile_n, tile_n)
+    out[:] = _stored(tiles.transpose(2, 0, 3, 1), nibbles)
+
+
+def unpack_b(
+    raw: Array, k: int, n: int, tile: tuple[int, int], dtype: DType, nibbles: bool
+) -> Array:
+    """The `k` by `n` matrix that `pack_b` wrote to `raw`, which is read once, in order."""
+    tile_n, tile_k = tile
+    values = raw.copy().view(dtype)
+    if nibbles:
+        values = np.stack([values << 4 >> 4, values >> 4], axis=1)
+    tiles = values.reshape(n // tile_n, k // tile_k, tile_n, tile_k)
+    return tiles.transpose(1, 3, 0, 2).reshape(k, n)
+
+
+def pack_a(a: Array, out: Array, m: int, k: int, group: int, nibbles: bool) -> None:
+    """Write `a`, of 1- or 2-byte elements and padded to `m` by `k`, to the bytes `out`."""
+    if (kernels := native("layout")) is not None:
+        if a.strides[1] != a.itemsize:
+            a = np.ascontiguousarray(a)
+        kernels.pack_a(a, out, m, k, group, nibbles)
+        return
+    out[:] = _stored(_padded(a, m, k).reshape(m, k // group, group).transpose(1, 0, 2), nibbles)
+
+
+def unpack_c(c: Array, group: int, m: int, out: Array, add: bool) -> None:
+    """Write or add the top left corner of the flat `c`, which has `m` rows, to `out`.
+
+    `c` is float32, int32 or int16; `out` is float32 or int32, with contiguous rows.
+    """
+    if (kernels := native("layout")) is not None:
+        kernels.unpack_c(c, group, m, out, add, out.dtype.kind == "f")
+        return
+    rows, columns = out.shape
+    corner = c.reshape(-1, m, group)[:, :rows].transpose(1, 0, 2).reshape(rows, -1)[:, :columns]
+    with np.errstate(all="ignore"):
+        if add:
+            out += corner
+        else:
+            out[...] = corner
+
+
+def _padded(x: Array, rows: int, columns: int) -> Array:
+    x = x.view(f"u{x.itemsize}")
+    if x.shape == (rows, columns):
+        return x
+    padded = np.zeros((rows, columns), x.dtype)
+    padded[: x.shape[0], : x.shape[1]] = x
+    return padded
+
+
+def _stored(x: Array, nibbles: bool) -> Array:
+    raw = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+    return raw[0::2] & 15 | raw[1::2] << 4 if nibbles else raw

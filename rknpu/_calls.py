@@ -1,0 +1,193 @@
+"""The calls that create and destroy things, each returning a Handle."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from npumat._errors import DeviceError
+from npumat._handles import Handle
+from npumat._library import Library
+from rknpu._capi import check, failure
+
+NORMAL, NATIVE, TRANSPOSED = 0, 1, 2
+PER_LAYER, PER_CHANNEL, PER_GROUP = 0, 2, 4
+TO_DEVICE, FROM_DEVICE = 1, 2
+#: A window's offset is an int32.
+MAX_BUFFER = 2**31 - 1
+_NO_MEMORY = "out of NPU memory, or of file descriptors (each buffer holds one)"
+
+
+class Shape(NamedTuple):
+    m: int
+    k: int
+    n: int
+
+
+class Info(NamedTuple):
+    """What a context computes. With several shapes it is dynamic."""
+
+    type: int
+    shapes: tuple[Shape, ...]
+    b_layout: int = NATIVE
+    ac_layout: int = NORMAL
+    b_quant: int = PER_LAYER
+    group_size: int = 0
+
+
+class _Turnstile:
+    """Lets one thread at a time create or destroy: doing so at once is blamed for kernel panics.
+
+    Finalisers run at any moment, so a release never waits. It is left to whoever is inside.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: deque[Callable[[], None]] = deque()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        finally:
+            self._drain()
+
+    def release(self, call: Callable[[], int]) -> int:
+        """The status of `call`, or 0 if another thread will make it."""
+        codes = []
+        self._waiting.append(lambda: codes.append(call()))
+        self._drain()
+        return codes[0] if codes else 0
+
+    def _drain(self) -> None:
+        while self._waiting and self._lock.acquire(blocking=False):
+            try:
+                if self._waiting:
+                    self._waiting.popleft()()
+            finally:
+                self._lock.release()
+
+
+_turnstiles: dict[int, _Turnstile] = {}  # by process, as a fork may copy a held lock
+
+
+class Calls:
+    """One library and one IOMMU domain, with a count of what is alive in them."""
+
+    def __init__(self, lib: Library, domain: int) -> None:
+        self.lib = lib
+        self.ffi = lib.ffi
+        self.domain = domain
+        self.counts: Counter[str] = Counter()
+        self.has_sync = hasattr(lib, "rknn_mem_sync")
+        self.has_flags = hasattr(lib, "rknn_create_mem2")
+        names = ("rknn_matmul_create_dynamic_shape", "rknn_matmul_create_dyn_shape")
+        self.create_dynamic = next((name for name in names if hasattr(lib, name)), None)
+        self._turnstile = _turnstiles.setdefault(os.getpid(), _Turnstile())
+
+    def address(self, pointer: Any) -> int:
+        return int(self.ffi.cast("uintptr_t", pointer))
+
+    def context(self, info: Info) -> tuple[Handle[int], Any]:
+        """A new context, and its `rknn_matmul_io_attr` for each shape."""
+        count = len(info.shapes)
+        attrs = self.ffi.new("rknn_matmul_io_attr[]", count)
+        out, described = self.ffi.new("rknn_matmul_ctx *"), self._describe(info)
+        name, shapes = "rknn_matmul_create", []
+        if count > 1:
+            assert self.create_dynamic
+            name = self.create_dynamic
+            shapes = [count, self.ffi.new("rknn_matmul_shape[]", list(info.shapes))]
+
+        def create() -> int:
+            code = getattr(self.lib, name)(out, described, *shapes, attrs)
+            if code:
+                if out[0]:  # a create that cannot allocate still hands out a context
+                    self.lib.rknn_matmul_destroy(out[0])
+                raise failure(name, code, "type {}, {}x{}x{}".format(info.type, *info.shapes[-1]))
+            return int(out[0])
+
+        return self._own("context", create, "rknn_matmul_destroy"), attrs
+
+    def buffer(self, owner: Handle[int], size: int, cacheable: bool) -> Handle[Any]:
+        """New memory. It holds one file descriptor."""
+        if cacheable:
+            return self._memory("buffer", [owner], size, "rknn_create_mem", size)
+        flags = self.lib.RKNN_FLAG_MEMORY_NON_CACHEABLE
+        return self._memory("buffer", [owner], size, "rknn_create_mem2", size, flags)
+
+    def window(self, user: Handle[int], buffer: Handle[Any], offset: int, size: int) -> Handle[Any]:
+        """Part of a buffer, for context `user` to bind. It costs no file descriptor.
+
+        A context remembers what it has bound by address. Only destroying a window through that
+        same context makes it forget, so nothing else may be bound.
+        """
+        with buffer.borrow() as memory:
+            place = memory.fd, memory.virt_addr, size, offset
+            return self._memory("window", [user, buffer], 0, "rknn_create_mem_from_fd", *place)
+
+    def imported(
+        self, owner: Handle[int], mapping: Handle[tuple[int, Any]], size: int
+    ) -> Handle[Any]:
+        """A buffer over someone else's dma-buf, given as its descriptor and its CPU address."""
+        place = *mapping.value, size, 0
+        return self._memory("window", [owner, mapping], 0, "rknn_create_mem_from_fd", *place)
+
+    def sync(self, context: int, memory: Any, direction: int) -> None:
+        """Before 1.6.0 there is no such call, and binding and running do all the syncing."""
+        if self.has_sync:
+            check("rknn_mem_sync", self.lib.rknn_mem_sync(context, memory, direction))
+
+    def turn(self) -> Any:
+        """A `with` block in which no other thread creates or destroys anything."""
+        return self._turnstile.turn()
+
+    def _describe(self, info: Info) -> Any:
+        fields = dict(zip("MKN", info.shapes[0], strict=True))
+        fields.update(type=info.type, B_layout=info.b_layout, AC_layout=info.ac_layout)
+        fields.update(B_quant_type=info.b_quant, group_size=info.group_size)
+        return self.ffi.new("rknn_matmul_info *", fields | {"iommu_domain_id": self.domain})
+
+    def _memory(
+        self, kind: str, parents: Sequence[Handle[Any]], size: int, name: str, *arguments: Any
+    ) -> Handle[Any]:
+        context = parents[0].value
+
+        def create() -> Any:
+            memory = getattr(self.lib, name)(context, *arguments)
+            if memory == self.ffi.NULL:
+                raise DeviceError(name, None, f"{size} bytes: {_NO_MEMORY}" if size else "")
+            return memory
+
+        return self._own(kind, create, "rknn_destroy_mem", (context,), parents, size)
+
+    def _own(
+        self,
+        kind: str,
+        create: Callable[[], Any],
+        destroy: str,
+        through: tuple[int, ...] = (),
+        parents: Sequence[Handle[Any]] = (),
+        size: int = 0,
+    ) -> Handle[Any]:
+        function = getattr(self.lib, destroy)
+
+        def acquire() -> Any:
+            with self.turn():
+                value = create()
+                self.counts.update({f"{kind}s": 1, f"{kind}s_created": 1, "bytes": size})
+            return value
+
+        def free(value: Any) -> int:
+            self.counts.subtract({f"{kind}s": 1, "bytes": size})
+            return int(function(*through, value))
+
+        def release(value: Any) -> None:
+            check(destroy, self._turnstile.release(lambda: free(value)))
+
+        return Handle(f"RKNN {kind}", acquire, release, parents)

@@ -1,0 +1,125 @@
+"""Reaches the NPU with a first context, and learns from it the chip and the versions."""
+
+from __future__ import annotations
+
+import operator
+import os
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from npumat._errors import DeviceError, UnavailableError
+from npumat._handles import Handle
+from npumat._library import Library
+from rknpu import _system
+from rknpu._calls import NATIVE, Calls, Info, Shape
+from rknpu._capi import check, load
+from rknpu._chips import CHIPS, DOMAINS, Chip, Tile, Version, chip_named, parse_version
+
+_FAILED, _REFUSED = -1, -5
+_SMALLEST = (Shape(1, 32, 64),)
+
+
+class Connection(NamedTuple):
+    calls: Calls
+    #: Buffers must be made through a context and freed before it. This one does nothing else.
+    owner: Handle[int]
+    chip: Chip
+    runtime: str
+    driver: str
+
+    @property
+    def version(self) -> Version | None:
+        return parse_version(self.runtime)
+
+    def is_before(self, version: Version) -> bool:
+        return self.version is not None and self.version < version
+
+
+def integer(value: Any, name: str, low: int, high: int) -> int:
+    """`value` as an int from `low` to `high`; errors name it."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {number}")
+    return number
+
+
+def connect(library: Library | None, chip: str | None, iommu_domain: int) -> Connection:
+    domain = integer(iommu_domain, "iommu_domain", 0, DOMAINS - 1)
+    asked = None if chip is None else _chip(chip, "chip")
+    calls = Calls(library or load(), domain)
+    if asked is None and os.environ.get("NPUMAT_RKNN_CHIP"):
+        asked = _chip(os.environ["NPUMAT_RKNN_CHIP"], "NPUMAT_RKNN_CHIP")
+    if library is None and (danger := _system.endangered_node()):
+        raise UnavailableError(danger)
+    owner, attrs = _first_context(calls)
+    try:
+        runtime, driver = _versions(calls, owner.value)
+        found = _identify(calls, Tile(*attrs[0].B.dims[2:4]), asked, parse_version(runtime))
+    except BaseException:
+        with suppress(DeviceError):
+            owner.close()
+        raise
+    return Connection(calls, owner, found, runtime, driver)
+
+
+def _chip(name: object, argument: str) -> Chip:
+    chip = chip_named(name) if isinstance(name, str) else None
+    if chip is None:
+        raise ValueError(f"{argument} must be one of {', '.join(CHIPS)}, not {name!r}")
+    return chip
+
+
+def _first_context(calls: Calls) -> tuple[Handle[int], Any]:
+    try:
+        return calls.context(Info(1, _SMALLEST))
+    except DeviceError as error:
+        if error.code == _FAILED:
+            raise UnavailableError(_system.diagnosis()) from error
+        if error.code == _REFUSED:
+            soc = next(reversed(_system.socs()), "this chip")
+            raise UnavailableError(f"librknnrt refuses matmul on {soc}") from error
+        raise
+
+
+def _versions(calls: Calls, context: int) -> tuple[str, str]:
+    ffi, lib = calls.ffi, calls.lib
+    answer = ffi.new("rknn_sdk_version *")
+    size = ffi.sizeof(answer[0])
+    check("rknn_query", lib.rknn_query(context, lib.RKNN_QUERY_SDK_VERSION, answer, size))
+    runtime, driver = (ffi.string(text) for text in (answer.api_version, answer.drv_version))
+    return runtime.decode(errors="replace"), driver.decode(errors="replace")
+
+
+def _identify(calls: Calls, tile: Tile, asked: Chip | None, version: Version | None) -> Chip:
+    """The library asks the driver, so its float16 tile outranks any name."""
+    possible = [chip for chip in CHIPS.values() if chip.tiles[1] == tile]
+    if not possible:
+        raise UnavailableError(f"librknnrt reports an unknown NPU, with {tile.n}x{tile.k} tiles")
+    if len({chip.cores for chip in possible}) > 1:
+        possible = [CHIPS["rk3588" if _is_rk3588(calls, asked, version) else "rk3576"]]
+    if asked is not None and asked not in possible:
+        names = " or ".join(chip.name for chip in possible)
+        raise UnavailableError(
+            f"librknnrt answers as an {names}, not as the {asked.name} "
+            "that chip= or NPUMAT_RKNN_CHIP names"
+        )
+    named = (asked, *map(chip_named, _system.socs()))
+    return next((chip for chip in named if chip in possible and chip), possible[0])
+
+
+def _is_rk3588(calls: Calls, asked: Chip | None, version: Version | None) -> bool:
+    """Only it has int4 x int4. An RK3576 prints an error when asked, so its name is believed."""
+    rk3576 = CHIPS["rk3576"]
+    if asked is rk3576 or (asked is None and rk3576 in map(chip_named, _system.socs())):
+        return False
+    if version is not None and version < (2, 0, 0):  # older than the RK3576
+        return True
+    try:
+        calls.context(Info(10, _SMALLEST, ac_layout=NATIVE))[0].close()
+    except DeviceError as error:
+        if error.code != _REFUSED:
+            raise
+        return False
+    return True

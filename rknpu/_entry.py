@@ -1,0 +1,64 @@
+"""How npumat opens this package's device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any
+
+from npumat._errors import DeviceError
+from npumat._library import Library
+from rknpu._chips import Chip
+from rknpu._discovery import connect, integer
+
+if TYPE_CHECKING:
+    from npumat.backend import Backend
+
+_LEAST_MEMORY = 1 << 18
+
+
+def open_backend(
+    target: str | None,
+    *,
+    library: Library | None = None,
+    cores: Iterable[int] | None = None,
+    iommu_domain: int = 0,
+    memory_limit: int | None = None,
+    chip: str | None = None,
+    **unknown: Any,
+) -> Backend:
+    if target is not None:
+        raise ValueError(f"a board has one rknpu, not rknpu:{target}; choose cores with cores=")
+    if unknown:
+        raise TypeError(
+            f"rknpu has no option {', '.join(unknown)}; "
+            "its options are cores, iommu_domain, memory_limit and chip"
+        )
+    if memory_limit is not None:
+        memory_limit = integer(memory_limit, "memory_limit", _LEAST_MEMORY, 2**63 - 1)
+    npu = connect(library, chip, iommu_domain)
+    try:
+        from rknpu._backend import RknpuBackend
+
+        return RknpuBackend(npu, _cores(cores, npu.chip), memory_limit)
+    except BaseException:
+        with suppress(DeviceError):
+            npu.owner.close()
+        raise
+
+
+def survey(library: Library | None = None) -> list[dict[str, Any]]:
+    with closing(open_backend(None, library=library)) as backend:
+        return [{"device": "rknpu", "backend": "rknpu", **backend.describe()}]
+
+
+def _cores(cores: Iterable[int] | None, chip: Chip) -> tuple[int, ...]:
+    if cores is None:
+        return tuple(range(chip.cores))
+    if not isinstance(cores, Iterable) or isinstance(cores, (str, bytes)):
+        raise TypeError(f"cores must be a list of core numbers such as [0, 1], not {cores!r}")
+    name = f"cores of an {chip.name}"
+    chosen = tuple(integer(core, name, 0, chip.cores - 1) for core in cores)
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise ValueError(f"cores must list at least one core, and each once, not {list(chosen)}")
+    return chosen

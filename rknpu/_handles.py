@@ -1,0 +1,127 @@
+"""The root of the objects that own librknnrt's handles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakSet
+
+from npumat._errors import UnsupportedError
+from npumat._handles import Closing
+from npumat._library import Library
+from rknpu._buffers import Buffer, import_buffer
+from rknpu._calls import (
+    MAX_BUFFER,
+    NATIVE,
+    NORMAL,
+    PER_CHANNEL,
+    PER_GROUP,
+    PER_LAYER,
+    TRANSPOSED,
+    Info,
+    Shape,
+)
+from rknpu._chips import TYPES
+from rknpu._context import Context
+from rknpu._discovery import connect, integer
+from rknpu._memory import close_all
+
+_TYPES = {type_.name.lower().removeprefix("rknn_"): code for code, type_ in TYPES.items()}
+_AC_LAYOUTS = {"normal": NORMAL, "native": NATIVE}
+_B_LAYOUTS = _AC_LAYOUTS | {"transposed": TRANSPOSED}
+_QUANTS = {"layer": PER_LAYER, "channel": PER_CHANNEL, "group": PER_GROUP}
+_ASYMMETRIC = (1, 3, 5)
+
+
+class Npu(Closing):
+    """One IOMMU domain of the NPU. Closing it closes the contexts and buffers that it made.
+
+    `lib` is `rknpu.load()` unless given. `chip` overrides NPUMAT_RKNN_CHIP and the device tree.
+    """
+
+    __module__ = "rknpu"
+
+    def __init__(
+        self, lib: Library | None = None, *, iommu_domain: int = 0, chip: str | None = None
+    ) -> None:
+        self._npu = connect(lib, chip, iommu_domain)
+        self._made: WeakSet[Any] = WeakSet()
+
+    @property
+    def chip(self) -> str:
+        return self._npu.chip.name
+
+    @property
+    def cores(self) -> int:
+        return self._npu.chip.cores
+
+    @property
+    def runtime_version(self) -> str:
+        return self._npu.runtime
+
+    @property
+    def driver_version(self) -> str:
+        return self._npu.driver
+
+    def context(
+        self,
+        type: str | int,
+        *shapes: Sequence[int],
+        b_layout: str | int = "native",
+        ac_layout: str | int = "normal",
+        b_quant: str | int = "layer",
+        group_size: int = 0,
+    ) -> Context:
+        """A context for one (M, K, N), or a dynamic one for several.
+
+        `type` is such as "int8_mm_int8_to_int32". Each option takes the C value too.
+        """
+        if b_quant in _ASYMMETRIC:
+            raise UnsupportedError("b_quant cannot be asymmetric: the library ignores zero points")
+        info = Info(
+            _choice(type, "type", _TYPES),
+            tuple(map(_shape, shapes)),
+            _choice(b_layout, "b_layout", _B_LAYOUTS),
+            _choice(ac_layout, "ac_layout", _AC_LAYOUTS),
+            _choice(b_quant, "b_quant", _QUANTS),
+            integer(group_size, "group_size", 0, 2**15 - 1),
+        )
+        with self._npu.owner.borrow():
+            context = Context(self._npu, info)
+        self._made.add(context)
+        return context
+
+    def allocate(self, size: int, *, cacheable: bool = True) -> Buffer:
+        """`size` bytes of garbage. Memory that is not `cacheable` never needs flushing."""
+        size, npu = integer(size, "size", 1, MAX_BUFFER), self._npu
+        if not (cacheable or npu.calls.has_flags):
+            raise UnsupportedError(f"cacheable=False needs runtime 2.0, and this is {npu.runtime}")
+        buffer = Buffer(npu, npu.calls.buffer(npu.owner, size, cacheable), size)
+        self._made.add(buffer)
+        return buffer
+
+    def import_fd(self, fd: int, size: int | None = None) -> Buffer:
+        """The first `size` bytes, or all, of a dma-buf. `fd` stays the caller's to close."""
+        buffer = import_buffer(self._npu, fd, size)
+        self._made.add(buffer)
+        return buffer
+
+    def close(self) -> None:
+        close_all([*self._made, self._npu.owner])
+
+    def __repr__(self) -> str:
+        return f"<rknpu.Npu {self.chip}, domain {self._npu.calls.domain}>"
+
+
+def _choice(value: Any, argument: str, options: Mapping[str, int]) -> int:
+    if isinstance(value, str):
+        value = options.get(value.lower().removeprefix("rknn_"), value)
+    if isinstance(value, (bool, float)) or value not in options.values():
+        raise ValueError(f"{argument} must be one of {', '.join(options)}, not {value!r}")
+    return int(value)
+
+
+def _shape(shape: Any) -> Shape:
+    if not isinstance(shape, Sequence) or len(shape) != 3:
+        raise TypeError(f"each of shapes must be (M, K, N), not {shape!r}")
+    return Shape(*(integer(x, name, 1, MAX_BUFFER) for x, name in zip(shape, "MKN", strict=True)))

@@ -1,0 +1,148 @@
+"""Device memory for the backend: under a limit, and many weights to one file descriptor."""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from npumat._dtypes import Array
+from npumat._errors import DeviceError, UnsupportedError
+from npumat._handles import Handle
+from rknpu._discovery import Connection
+
+_SMALLEST_ARENA = 1 << 20
+_LARGEST_ARENA = 1 << 30
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+def close_all(things: Iterable[Closable]) -> None:
+    """Close every one, and then raise the first failure."""
+    errors = []
+    for thing in list(things):
+        try:
+            thing.close()
+        except DeviceError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+class Memory:
+    """One buffer. `bytes` is valid until it is closed."""
+
+    def __init__(self, npu: Connection, size: int, cacheable: bool) -> None:
+        self.handle: Handle[Any] = npu.calls.buffer(npu.owner, size, cacheable)
+        self.size = size
+        raw = npu.calls.ffi.buffer(self.handle.value.virt_addr, size)
+        self.bytes: Array = np.frombuffer(raw, np.uint8)
+
+    def close(self) -> None:
+        self.handle.close()
+
+
+class Heap:
+    """Allocates buffers up to a limit."""
+
+    def __init__(self, npu: Connection, limit: int, limit_name: str) -> None:
+        self.npu = npu
+        self.limit = limit
+        self.limit_name = limit_name
+
+    @property
+    def room(self) -> int:
+        return self.limit - self.npu.calls.counts["bytes"]
+
+    def allocate(self, size: int, cacheable: bool) -> Memory:
+        if size > self.room:
+            raise self.refusal(size, f"has {self.room} left")
+        return Memory(self.npu, size, cacheable)
+
+    def refusal(self, size: int, state: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"it needs {size} bytes of NPU memory, and {self.limit_name} {state}; close other "
+            "weights, use a smaller type, or open a device with another limit or iommu_domain"
+        )
+
+
+class FreeList:
+    """The unused stretches of `size` bytes, in order and merged."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._gaps = [(0, size)]
+
+    @property
+    def unused(self) -> bool:
+        return self._gaps == [(0, self._size)]
+
+    def take(self, size: int) -> int | None:
+        for index, (start, end) in enumerate(self._gaps):
+            if end - start >= size:
+                self._gaps[index : index + 1] = [(start + size, end)] if end > start + size else []
+                return start
+        return None
+
+    def give(self, start: int, size: int) -> None:
+        end, first = start + size, bisect(self._gaps, (start, start))
+        last = first
+        if first and self._gaps[first - 1][1] == start:
+            first -= 1
+            start = self._gaps[first][0]
+        if last < len(self._gaps) and self._gaps[last][0] == end:
+            end = self._gaps[last][1]
+            last += 1
+        self._gaps[first:last] = [(start, end)]
+
+
+class Extent(NamedTuple):
+    memory: Memory
+    offset: int
+    size: int
+    close: Callable[[], None]
+
+
+class Arenas:
+    """Hands out whole pages of a few large buffers. A buffer with nothing in it is freed."""
+
+    def __init__(self, heap: Heap, cacheable: bool) -> None:
+        self._heap = heap
+        self.cacheable = cacheable
+        self._arenas: dict[Memory, FreeList] = {}
+
+    def take(self, size: int, wanted: int) -> Extent:
+        """`size` bytes, the first of the `wanted` that one weight needs."""
+        for memory, free in self._arenas.items():
+            if (offset := free.take(size)) is not None:
+                return Extent(memory, offset, size, lambda: self._give(memory, offset, size))
+        memory = self._grow(max(size, min(wanted, _LARGEST_ARENA)))
+        self._arenas[memory] = FreeList(memory.size)
+        return self.take(size, wanted)
+
+    def _grow(self, wanted: int) -> Memory:
+        """Growing by an eighth keeps both the waste and the number of buffers small."""
+        heap, held = self._heap, sum(memory.size for memory in self._arenas)
+        growth = max(held // 8, min(_SMALLEST_ARENA, heap.limit // 16))
+        roomy = min(growth, heap.room // 2) // wanted * wanted
+        if roomy > max(wanted, _SMALLEST_ARENA):
+            with suppress(DeviceError):  # the device may still have room for this weight alone
+                return heap.allocate(roomy, self.cacheable)
+            return heap.allocate(wanted, self.cacheable)
+        return heap.allocate(max(roomy, wanted), self.cacheable)
+
+    def close(self) -> None:
+        arenas, self._arenas = self._arenas, {}
+        close_all(arenas)
+
+    def _give(self, memory: Memory, offset: int, size: int) -> None:
+        free = self._arenas[memory]
+        free.give(offset, size)
+        if free.unused:
+            del self._arenas[memory]
+            memory.close()

@@ -1,0 +1,174 @@
+"""How a product is cut up for a chip. Pure functions of the chip table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from rknpu._chips import BITS, KNOWN_RUNTIME, TYPES, Chip, Tile, Type, Version, nbytes
+
+PAGE = 4096
+#: The most that one run reads of A, or writes of C. With MAX_N it bounds a run's time too.
+SCRATCH = 4 << 20
+MAX_N = 4096
+#: The M of a context's shapes. Each costs a file descriptor.
+ROWS = (1, 4, 16, 32, 64, 128, 256, 512)
+#: Up to about this many rows a run waits for B, so padding costs less than one more run.
+_FREE_ROWS = 64
+#: The fewest elements of B that are worth waking another core for.
+_WORTH_A_CORE = 4096
+_SAFE_K = 4096
+#: 480 products of -8 and -8 are the most whole tiles that an int16 holds.
+_INT4_K = 480
+
+
+class Route(NamedTuple):
+    """One way to run one type on one device."""
+
+    type: Type
+    tile: Tile
+    cores: tuple[int, ...]
+    max_k: int
+    #: Whether A and C are in the native layout; None leaves it to the shape.
+    native: bool | None
+    scratch: int = SCRATCH
+
+
+class Part(NamedTuple):
+    """Columns `column` to `column + n` of B, padding included, and the core that has them."""
+
+    core: int
+    column: int
+    n: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """B as `chunks` runs of `k` rows, each cut into `parts`. One core's parts are equally wide."""
+
+    type: Type
+    tile: Tile
+    native: bool
+    k: int
+    chunks: int
+    parts: tuple[Part, ...]
+    rows: tuple[int, ...]
+
+    def block_bytes(self, part: Part) -> int:
+        return nbytes(self.type.b, self.k * part.n)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return self.chunks * sum(round_up(self.block_bytes(part), PAGE) for part in self.parts)
+
+    @cached_property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + sum(self.scratch.values())
+
+    @cached_property
+    def scratch(self) -> dict[int | None, int]:
+        """The size of the buffer for A (under None), which cores share, and of each core's C."""
+        m = self.rows[-1]
+        sizes = {part.core: _size_class(nbytes(self.type.c, m * part.n)) for part in self.parts}
+        return {None: _size_class(nbytes(self.type.a, m * self.k)), **sizes}
+
+
+def routes(
+    chip: Chip, version: Version | None, cores: tuple[int, ...], memory_limit: int
+) -> list[Route]:
+    """The types whose plain products are sound, each in its default form.
+
+    The library's scales do nothing or give zeros, so no type that needs them is here. Nor is
+    float16 x int4, which boards report wrong.
+    """
+    known = version == KNOWN_RUNTIME
+    codes = [code for code in ((1, 2, 5, 11, 10) if known else (1, 2, 10)) if code in chip.tiles]
+    max_k = chip.segment if known and chip.name == "rk3588" else _SAFE_K
+    scratch = SCRATCH
+    while scratch > PAGE and 16 * scratch > memory_limit:
+        scratch //= 4
+    return [
+        Route(TYPES[code], chip.tiles[code], cores, _INT4_K, True, scratch)
+        if code == 10  # with normal A and C the library submits one task for each row
+        else Route(TYPES[code], chip.tiles[code], cores, max_k, None if known else False, scratch)
+        for code in codes
+        if version is None or version >= TYPES[code].since
+    ]
+
+
+def alternatives(route: Route) -> Iterator[tuple[str, Route]]:
+    """What autotune may try besides `route`: each A/C layout, on every core and on one."""
+    layouts = (False, True) if route.native is None else (route.native,)
+    for cores in dict.fromkeys((route.cores, route.cores[:1])):
+        for native in layouts:
+            other = route._replace(cores=cores, native=native)
+            if other != route:
+                count = f"{len(cores)} cores" if len(cores) > 1 else "1 core"
+                yield f"{'native' if native else 'normal'} A/C, {count}", other
+
+
+def plan(route: Route, k: int, n: int) -> Plan:
+    """The plan for a B of `k` rows and `n` columns."""
+    return _plan(route, _ceil(k, route.tile.k), _ceil(n, route.tile.n))
+
+
+@lru_cache(maxsize=256)
+def _plan(route: Route, k_tiles: int, n_tiles: int) -> Plan:
+    type_, tile = route.type, route.tile
+    max_k = min(route.max_k, route.scratch * 8 // BITS[type_.a])
+    chunks = _ceil(k_tiles, max_k // tile.k)
+    k = _ceil(k_tiles, chunks) * tile.k
+    parts = tuple(_parts(route, k, n_tiles))
+    widest = max(part.n for part in parts)
+    row = max(nbytes(type_.a, k), nbytes(type_.c, widest))
+    rows = tuple(m for m in ROWS if m * row <= route.scratch)
+    # RK3588 boards run 2048x2048 a quarter faster with normal A and C, and 1024x8192 three
+    # times as fast with native ones.
+    native = widest > 2 * k if route.native is None else route.native
+    return Plan(type_, tile, native, k, chunks, parts, rows)
+
+
+def _parts(route: Route, k: int, tiles: int) -> Iterator[Part]:
+    width = route.tile.n
+    most = min(MAX_N, route.scratch * 8 // BITS[route.type.c]) // width
+    cores = route.cores[: max(1, min(tiles, k * tiles * width // _WORTH_A_CORE))]
+    done = 0
+    for index, core in enumerate(cores):
+        if done >= tiles:
+            return
+        share = _ceil(tiles - done, len(cores) - index)
+        passes = _ceil(share, most)
+        each = _ceil(share, passes)
+        for _ in range(passes):
+            yield Part(core, done * width, each * width)
+            done += each
+
+
+def row_tiles(m: int, rows: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
+    """Covers `m` rows with (first row, end, the shape's M that they are padded to)."""
+    start = 0
+    while start < m:
+        left = m - start
+        size = next((size for size in rows if size >= left), rows[-1])
+        if size - left > _FREE_ROWS:
+            size = rows[rows.index(size) - 1]
+        yield start, min(m, start + size), size
+        start += size
+
+
+def round_up(value: int, step: int) -> int:
+    return _ceil(value, step) * step
+
+
+def _ceil(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def _size_class(size: int) -> int:
+    """Scratch buffers come in a few sizes, so that weights of any shape share them."""
+    found = PAGE
+    while found < size:
+        found *= 4
+    return found

@@ -1,0 +1,176 @@
+"""The backend's contexts: one for each shape of block and core, never one for each weight."""
+
+from __future__ import annotations
+
+import resource
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from npumat._dtypes import Array, by_name
+from npumat._errors import DeviceError, UnsupportedError
+from npumat._handles import Handle
+from npumat._kernels.crew import Step
+from rknpu._calls import FROM_DEVICE, NATIVE, NORMAL, Info, Shape
+from rknpu._capi import check
+from rknpu._chips import nbytes
+from rknpu._discovery import Connection
+from rknpu._memory import Extent, Memory, close_all
+from rknpu._plan import Part, Plan
+
+#: Of the usual 1024 descriptors, contexts leave this many to arenas and to the program.
+_RESERVED_FDS = 256
+_MOST_FDS = 768
+
+
+def fd_budget() -> int:
+    """How many file descriptors the contexts may hold."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return _MOST_FDS
+    return min(_MOST_FDS, max(limit // 2, limit - _RESERVED_FDS))
+
+
+class Key(NamedTuple):
+    core: int
+    info: Info
+    a_scratch: int
+    c_scratch: int
+
+    @classmethod
+    def of(cls, plan: Plan, part: Part, rows: tuple[int, ...]) -> Key:
+        shapes = tuple(Shape(m, plan.k, part.n) for m in rows)
+        info = Info(plan.type.code, shapes, NATIVE, NATIVE if plan.native else NORMAL)
+        sizes = plan.scratch
+        return cls(part.core, info, sizes[None], sizes[part.core])
+
+    @property
+    def fds(self) -> int:
+        return 1 + len(self.info.shapes)
+
+
+class Setting(NamedTuple):
+    """All that one M of one context needs at a call, worked out beforehand."""
+
+    a: Array
+    a_group: int
+    a_window: Any
+    c: Array
+    c_group: int
+    select: list[Step]
+    run: list[Step]
+
+
+class Block:
+    """One chunk of one part of a weight, and the call that binds it to each station."""
+
+    def __init__(self, part: Part, extent: Extent, size: int) -> None:
+        self.part = part
+        self.extent = extent
+        self.bytes = extent.memory.bytes[extent.offset : extent.offset + size]
+        self.binds: dict[Station, Step] = {}
+        #: The station for each M, while it lives.
+        self.stations: dict[int, Station] = {}
+
+    def forget(self, station: Station) -> None:
+        del self.binds[station]
+        self.stations = {m: other for m, other in self.stations.items() if other is not station}
+
+    def close(self) -> None:
+        try:
+            close_all(station.detach(self) for station in list(self.binds))
+        finally:
+            self.extent.close()
+
+
+class Station:
+    """A context on one core, with scratch memory bound as its A and C."""
+
+    def __init__(self, npu: Connection, key: Key, plan: Plan, a: Memory, c: Memory) -> None:
+        self.key = key
+        self.settings: dict[int, Setting] = {}
+        #: What the context has selected and bound, or None where that is not certain.
+        self.m: int | None = None
+        self.bound: Block | None = None
+        #: The number of the job that used it last.
+        self.used = 0
+        self.blocks: dict[Block, Handle[Any]] = {}
+        self.scratch = a, c
+        self._calls = calls = npu.calls
+        self._windows: list[Handle[Any]] = []
+        self._shapes = calls.ffi.new("rknn_matmul_shape[]", list(key.info.shapes))
+        self._handle, self._attrs = calls.context(key.info)
+        self.context = self._handle.value
+        try:
+            self._check_tiles(plan)
+            if npu.chip.cores > 1:
+                code = calls.lib.rknn_matmul_set_core_mask(self.context, 1 << key.core)
+                check("rknn_matmul_set_core_mask", code, f"core {key.core}")
+            # Largest first: a context remembers the size that it first saw at an address.
+            for index, shape in reversed(list(enumerate(key.info.shapes))):
+                self.settings[shape.m] = self._set_up(index, shape, plan)
+        except BaseException:
+            with suppress(DeviceError):
+                self.close()
+            raise
+
+    def attach(self, block: Block) -> None:
+        extent, calls = block.extent, self._calls
+        window = calls.window(self._handle, extent.memory.handle, extent.offset, block.bytes.size)
+        self.blocks[block] = window
+        attr = calls.ffi.addressof(self._attrs[0], "B")
+        block.binds[self] = self._step("rknn_matmul_set_io_mem", window.value, attr)
+
+    def detach(self, block: Block) -> Handle[Any]:
+        """Forget the block, and hand over its window to be closed."""
+        block.forget(self)
+        if self.bound is block:
+            self.bound = None
+        return self.blocks.pop(block)
+
+    def close(self) -> None:
+        close_all([*map(self.detach, list(self.blocks)), *self._windows, self._handle])
+
+    def _check_tiles(self, plan: Plan) -> None:
+        tile = tuple(self._attrs[0].B.dims[2:4])
+        if tile != plan.tile:
+            raise UnsupportedError(
+                f"this librknnrt tiles {plan.type.b} weights as {tile}, not as {tuple(plan.tile)}; "
+                "install runtime 2.3.2"
+            )
+
+    def _set_up(self, index: int, shape: Shape, plan: Plan) -> Setting:
+        """Bindings of A and C belong to one shape, and last."""
+        lib, attrs, select = self._calls.lib, self._attrs[index], []
+        if len(self._shapes) > 1:
+            code = lib.rknn_matmul_set_dynamic_shape(self.context, self._shapes + index)
+            check("rknn_matmul_set_dynamic_shape", code)
+            select = [self._step("rknn_matmul_set_dynamic_shape", self._shapes + index)]
+        a, a_window = self._bind(
+            attrs, "A", self.scratch[0], nbytes(plan.type.a, shape.m * shape.k)
+        )
+        c, c_window = self._bind(
+            attrs, "C", self.scratch[1], nbytes(plan.type.c, shape.m * shape.n)
+        )
+        run = [self._step("rknn_matmul_run")]
+        if self._calls.has_sync:
+            run.append(self._step("rknn_mem_sync", c_window, FROM_DEVICE))
+        groups = (attrs.A.dims[2], attrs.C.dims[2]) if plan.native else (shape.k, shape.n)
+        return Setting(a, groups[0], a_window, c.view(by_name(plan.type.c)), groups[1], select, run)
+
+    def _bind(self, attrs: Any, name: str, memory: Memory, size: int) -> tuple[Array, Any]:
+        calls, attr = self._calls, self._calls.ffi.addressof(attrs, name)
+        if attr.size != size:
+            raise UnsupportedError(
+                f"this librknnrt wants {attr.size} bytes for {name}, not {size}; "
+                "install runtime 2.3.2"
+            )
+        self._windows.append(calls.window(self._handle, memory.handle, 0, size))
+        window = self._windows[-1].value
+        check(
+            "rknn_matmul_set_io_mem", calls.lib.rknn_matmul_set_io_mem(self.context, window, attr)
+        )
+        return memory.bytes[:size], window
+
+    def _step(self, function: str, *arguments: Any) -> Step:
+        address = self._calls.address
+        return address(getattr(self._calls.lib, function)), self.context, *map(address, arguments)

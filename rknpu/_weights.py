@@ -1,0 +1,136 @@
+"""A weight on the NPU, and the product with it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from npumat._dtypes import Array
+from npumat._kernels import layout
+from npumat._kernels.crew import Crew, Step
+from npumat.backend import Weight
+from rknpu._calls import TO_DEVICE
+from rknpu._capi import failure
+from rknpu._plan import Plan, row_tiles
+from rknpu._resources import Resources
+from rknpu._stations import Block, Station
+
+_LANE_CALLS = (
+    "rknn_matmul_run",
+    "rknn_matmul_set_io_mem",
+    "rknn_mem_sync",
+    "rknn_matmul_set_dynamic_shape",
+)
+
+
+@dataclass(slots=True)
+class Totals:
+    #: By core.
+    runs: list[int]
+    weights_packed: int = 0
+    #: Bytes of B flushed from the CPU's caches by binding it.
+    flushed_bytes: int = 0
+    #: Bytes of A and C that were synced.
+    synced_bytes: int = 0
+    pack_seconds: float = 0
+    run_seconds: float = 0
+    unpack_seconds: float = 0
+
+
+class NpuWeight(Weight):
+    def __init__(
+        self, resources: Resources, crew: Crew, totals: Totals, plan: Plan, b: Array, keep: bool
+    ) -> None:
+        self._resources, self._crew, self._totals, self._plan = resources, crew, totals, plan
+        self._shape, self._dtype = b.shape, b.dtype
+        self._flushes = resources.arenas[keep].cacheable
+        self.nbytes = plan.weight_bytes
+        self._place = resources.place(plan, keep)
+        try:
+            self._pack(b)
+        except BaseException:
+            self.close()
+            raise
+
+    def multiply(self, a: Array, out: Array) -> None:
+        plan, resources = self._plan, self._resources
+        try:
+            for start, stop, m in row_tiles(len(a), plan.rows):
+                resources.job += 1
+                for index, blocks in enumerate(self._place.chunks):
+                    rows = a[start:stop, index * plan.k : (index + 1) * plan.k]
+                    self._run(rows, blocks, m, out[start:stop], add=index > 0)
+        except BaseException:
+            resources.forget_bindings()
+            raise
+
+    def read(self) -> Array:
+        plan, b = self._plan, np.empty(self._shape, self._dtype)
+        for block, piece in self._pieces(b):
+            whole = layout.unpack_b(
+                block.bytes, plan.k, block.part.n, plan.tile, b.dtype, plan.type.b == "int4"
+            )
+            piece[...] = whole[: piece.shape[0], : piece.shape[1]]
+        return b
+
+    def close(self) -> None:
+        self._resources.vacate(self._place)
+
+    def _pieces(self, b: Array) -> list[tuple[Block, Array]]:
+        k = self._plan.k
+        return [
+            (block, b[index * k : (index + 1) * k, block.part.column :][:, : block.part.n])
+            for index, blocks in enumerate(self._place.chunks)
+            for block in blocks
+        ]
+
+    def _pack(self, b: Array) -> None:
+        plan, start = self._plan, perf_counter()
+        for block, piece in self._pieces(b):
+            layout.pack_b(
+                piece, block.bytes, plan.k, block.part.n, plan.tile, plan.type.b == "int4"
+            )
+            for station in block.binds:  # so that it is bound again, which flushes it
+                station.bound = None if station.bound is block else station.bound
+        self._totals.weights_packed += 1
+        self._totals.pack_seconds += perf_counter() - start
+
+    def _run(self, a: Array, blocks: list[Block], m: int, out: Array, add: bool) -> None:
+        """One tile of A against one chunk of B, on all of its cores at once."""
+        plan, resources, totals = self._plan, self._resources, self._totals
+        lanes: dict[int, list[Step]] = {}
+        for block in blocks:
+            station = block.stations.get(m) or resources.station(plan, block, m)
+            station.used = resources.job
+            lanes.setdefault(block.part.core, []).extend(self._steps(station, block, m))
+        setting = station.settings[m]  # A is the same for all of them
+        began = perf_counter()
+        layout.pack_a(a, setting.a, m, plan.k, setting.a_group, plan.type.a == "int4")
+        resources.npu.calls.sync(station.context, setting.a_window, TO_DEVICE)
+        packed = perf_counter()
+        function, status, unpacking = self._crew.run(list(lanes.values()), out, add)
+        totals.run_seconds += perf_counter() - packed - unpacking
+        totals.pack_seconds += packed - began
+        totals.unpack_seconds += unpacking
+        totals.synced_bytes += setting.a.nbytes
+        if status:
+            calls = resources.npu.calls
+            name = next(n for n in _LANE_CALLS if calls.address(getattr(calls.lib, n)) == function)
+            raise failure(name, status, f"{plan.type.a} x {plan.type.b}, M={m}, K={plan.k}")
+
+    def _steps(self, station: Station, block: Block, m: int) -> list[Step]:
+        """The calls that multiply by the block, less those that would change nothing."""
+        setting, totals, (core, column, n) = station.settings[m], self._totals, block.part
+        steps = [] if station.m == m else [*setting.select]
+        if station.bound is not block:
+            steps.append(block.binds[station])
+            if self._flushes:
+                totals.flushed_bytes += block.bytes.size
+        station.m, station.bound = m, block
+        steps += setting.run
+        steps.append((setting.c, setting.c_group, m, column, min(n, self._shape[1] - column)))
+        totals.runs[core] += 1
+        totals.synced_bytes += setting.c.nbytes
+        return steps
