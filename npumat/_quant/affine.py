@@ -18,6 +18,7 @@ from npumat._quant.checks import (
 )
 from npumat._quant.formats import AFFINE_FORMATS, check_choice
 from npumat._quant.packing import pack_codes
+from npumat._quant.rows import Rows
 
 
 class AffineArray(QuantizedArray):
@@ -80,8 +81,7 @@ class AffineArray(QuantizedArray):
         """
         from npumat._quant.awq import read_awq
 
-        rows = read_awq(qweight, qzeros, scales)
-        return cls._wrap(rows, -1, rows.group_size)
+        return cls._imported(read_awq(qweight, qzeros, scales))
 
     def to_awq(self) -> tuple[Array, Array, Array]:
         """(qweight, qzeros, scales) in AWQ's GEMM layout, for an int4 weight with `axis` as K."""
@@ -111,8 +111,7 @@ class AffineArray(QuantizedArray):
         """
         from npumat._quant.gptq import read_gptq
 
-        rows = read_gptq(qweight, qzeros, scales, g_idx, version, bits, group_size)
-        return cls._wrap(rows, -1, rows.group_size)
+        return cls._imported(read_gptq(qweight, qzeros, scales, g_idx, version, bits, group_size))
 
     @classmethod
     def from_compressed_tensors(
@@ -134,5 +133,9 @@ class AffineArray(QuantizedArray):
         from npumat._quant.compressed import read_compressed
 
         rows = read_compressed(packed, scale, shape, zero_point, g_idx, bits, group_size)
+        return cls._imported(rows)
+
+    @classmethod
+    def _imported(cls, rows: Rows) -> AffineArray:
         per_layer = not rows.scales.ndim
         return cls._wrap(rows, -1, None if per_layer else rows.group_size, per_layer)

@@ -28,29 +28,36 @@ from npumat._quant.words import (
 def read_compressed(
     packed: Any, scale: Any, shape: Any, zero_point: Any, g_idx: Any, bits: Any, group_size: Any
 ) -> Rows:
-    """The rows; a per-tensor scale and zero point come back 0-d."""
-    format = format_of(bits)
-    packed, scale = as_words(packed, "packed"), as_stored_scales(scale, "scale")
+    format, packed = format_of(bits), as_words(packed, "packed")
     sizes = as_integers(shape, "shape", (1, 2**62), "a weight")
     if sizes.ndim != 1 or len(sizes) not in (2, packed.ndim):
         raise ValueError(f"shape must hold [N, K], not {sizes.tolist()}")
     *leading, n, k = sizes.tolist()
     expected = (*(leading or packed.shape[:-2]), n, group_count(k, PER_WORD[format]))
     check_shape(packed, "packed", expected, f"{bits} bits each, and shape is {sizes.tolist()}")
+    data = words_to_data(packed, format, k)
+    return read_groups(format, data, k, scale, zero_point, g_idx, group_size)
+
+
+def read_groups(
+    format: str, data: Array, k: int, scale: Any, zero_point: Any, g_idx: Any, group_size: Any
+) -> Rows:
+    """`data` with its scales. A per-tensor scale and zero point come back 0-d."""
+    scale = as_stored_scales(scale, "scale")
     size, index = k, None
     if scale.ndim < 2 and scale.size == 1:
         scale = scale.reshape(())
     else:
         check_matrix(scale, "scale")
-        check_shape(scale, "scale", (*expected[:-1], scale.shape[-1]), "[N, groups]")
+        check_shape(scale, "scale", (*data.shape[:-1], scale.shape[-1]), "[N, groups]")
         if g_idx is not None and np.all(as_array(g_idx, "g_idx") == -1):
             g_idx = None  # allocated, but never filled in
         size, index = find_groups(k, scale.shape[-1], g_idx, group_size, "scale", divides=True)
-    zero_points = None if zero_point is None else read_zero_points(zero_point, scale.shape, format)
-    return Rows(format, words_to_data(packed, format, k), owned(scale), zero_points, k, size, index)
+    zero_points = None if zero_point is None else _zero_points(zero_point, scale.shape, format)
+    return Rows(format, data, owned(scale), zero_points, k, size, index)
 
 
-def read_zero_points(zero_point: Any, shape: tuple[int, ...], format: str) -> Array:
+def _zero_points(zero_point: Any, shape: tuple[int, ...], format: str) -> Array:
     """Zero points for scales of `shape`: words packed along N, or plain int8."""
     array = as_array(zero_point, "zero_point")
     if array.dtype == np.int8:

@@ -104,7 +104,7 @@ def _stored(exact: Array, steps: int, dtype: DType) -> Array:
         (exact < least) | (exact * steps * 1.01 > most)
     )
     scales = exact.astype(dtype if narrow else np.float32)
-    bits = scales.view(np.int16 if narrow else np.int32)
+    bits: Array = scales.view(np.int16 if narrow else np.int32)
     bits += (scales.astype(np.float64) < exact) & (narrow | (exact < 2.0**-126))
     if not narrow:  # the largest float32 must not decode to inf
         bits -= np.isinf(scales * np.float32(steps)) & (scales > exact)

@@ -68,17 +68,17 @@ def element_values(format: str) -> Array:
     element = MX_FORMATS[format]
     codes = np.arange(256)
     if format == "mxint8":
-        return (codes.astype(np.int8) / 64).astype(np.float32)
+        return np.asarray(codes.astype(np.int8) / 64, np.float32)
     sign, one = 1 << (element.bits - 1), 1 << element.mantissa_bits
     field, mantissa = np.divmod(codes % sign, one)
     steps = np.where(field > 0, mantissa + one, mantissa)
     values = steps * 2.0 ** (np.maximum(field - 1, 0) + element.emin) / one
     special = values > element.largest
     values[special] = np.where(mantissa[special] == 0, np.inf, np.nan)
-    return np.where(codes & sign, -values, values).astype(np.float32)
+    return np.asarray(np.where(codes & sign, -values, values), np.float32)
 
 
 @cache
 def scale_values() -> Array:
     """float32 [256]: the value of each E8M0 byte."""
-    return np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
+    return np.array([*(2.0**exponent for exponent in range(-127, 128)), np.nan], np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 
 
 def split_index(index: Any, shape: tuple[int, ...], axis: int) -> tuple[tuple[Any, ...], int]:
-    """`index` without the entry for `axis`, which must take all of it, and where that axis lands."""
+    """`index` with the entry for `axis`, which must be ":", moved last; and where `axis` lands."""
     items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
     arrays = sum(isinstance(item, np.ndarray) for item in items)
     if arrays and arrays + sum(isinstance(item, int) for item in items) > 1:
