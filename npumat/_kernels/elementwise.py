@@ -4,36 +4,137 @@ from __future__ import annotations
 
 import numpy as np
 
-from npumat._dtypes import Array, DType
+from npumat._dtypes import Array, DType, name_of
+from npumat._kernels.loader import native
+
+_FLOATS = ("float32", "float16", "bfloat16")
+_FLOAT32 = np.dtype(np.float32)
+_SMALLEST = 512  # elements: NumPy converts fewer sooner than we can choose a kernel
+_SMALLEST_SLICE = 4096
+_BLOCK_ELEMENTS = 2**19
 
 
 def convert(x: Array, dtype: DType, out: Array | None = None) -> Array:
     """`x.astype(dtype)`, in `out` (any strides) if given; `x` itself if there is nothing to do."""
-    with np.errstate(all="ignore"):
-        if out is None:
-            return x.astype(dtype, copy=False)
-        np.copyto(out, x, casting="unsafe")
+    if out is None:
+        if x.dtype == dtype:
+            return x
+        out = np.empty_like(x, dtype, subok=False)
+    if _convert_in_c(x, out) is None:
+        with np.errstate(all="ignore"):
+            twice = name_of(out.dtype) == "bfloat16" and x.dtype.kind in "fiu" and x.itemsize > 2
+            np.copyto(out, _rounded_to_odd(x) if twice else x, casting="unsafe")
     return out
+
+
+def contiguous_rows(x: Array) -> Array:
+    """A matrix, or a copy of it, whose rows are each contiguous."""
+    if x.strides[1] == x.itemsize or x.shape[1] == 1:
+        return x
+    return convert(x, x.dtype, np.empty(x.shape, x.dtype))
+
+
+def _rounded_to_odd(x: Array) -> Array:
+    """float32 that rounds to bfloat16 as `x` should. ml_dtypes would round twice."""
+    if x.dtype == _FLOAT32:
+        return x
+    near = np.array(x, np.float32)
+    bits = near.view(np.uint32)
+    inexact = (near != x) & ~np.isnan(near)
+    bits -= inexact & (np.abs(near) > np.abs(x.astype(np.float64)))
+    bits |= inexact
+    return near
+
+
+def _convert_in_c(x: Array, out: Array) -> bool | None:
+    """Whether float16 overflowed, or None if no kernel suits these arrays."""
+    if x.size < _SMALLEST or native("linear") is None or x.shape != out.shape:
+        return None
+    source, target = name_of(x.dtype), name_of(out.dtype)
+    copy = x.dtype == out.dtype and x.itemsize in (1, 2, 4, 8) and not x.dtype.hasobject
+    if not (copy or (source in _FLOATS and target in _FLOATS)):
+        return None
+    if not (_plain(x) and _plain(out)) or np.may_share_memory(x, out):
+        return None
+    return _convert_matrices(source, x, target, out)
+
+
+def _plain(x: Array) -> bool:
+    return x.dtype.isnative and x.dtype.alignment == x.itemsize and x.flags.aligned
+
+
+def _convert_matrices(source: str, x: Array, target: str, out: Array) -> bool | None:
+    if x.ndim != 2:
+        if x.ndim == 1 or (x.flags.c_contiguous and out.flags.c_contiguous):
+            x, out = x.reshape(1, -1), out.reshape(1, -1)
+        elif x[0].size < _SMALLEST_SLICE:
+            return None
+        else:
+            found = [_convert_matrices(source, y, target, z) for y, z in zip(x, out, strict=True)]
+            return None if None in found else any(found)
+    if out.strides[1] != out.itemsize or out.shape[1] == 1:
+        x, out = x.T, out.T
+    if out.strides[1] != out.itemsize or x.itemsize not in x.strides:
+        return None
+    if x.strides[1] != x.itemsize and len(x) == 1:
+        return None
+    return bool(native("linear").convert(source, x, target, out))
 
 
 def round_to_half(x: Array) -> tuple[Array, bool]:
     """Floats as float16, and whether a finite value became infinite."""
-    half = convert(x, np.dtype(np.float16))
-    return half, bool(np.any(np.isinf(half) & np.isfinite(x)))
+    if x.dtype == np.float16:
+        return x, False
+    half = np.empty_like(x, np.float16, subok=False)
+    overflowed = _convert_in_c(x, half)
+    if overflowed is None:
+        with np.errstate(all="ignore"):
+            infinite = np.isinf(convert(x, half.dtype, half))
+            overflowed = bool(infinite.any() and np.isfinite(x[infinite]).any())
+    return half, overflowed
 
 
 def quantize_rows(x: Array) -> tuple[Array, Array]:
-    """Floats [M,K] as int8 codes in -127..127 and float32 scales [M].
+    """Floats [M,K] as C-contiguous int8 codes in -127..127 and float32 scales [M].
 
-    A row of zeros gets scale 1. A row with NaN or inf gets scale NaN and codes 0.
+    A row of zeros gets scale 1. A row with NaN or inf gets scale NaN and codes 0. A float64 row
+    whose scale is beyond float32 raises ValueError.
     """
+    (m, k), name = x.shape, name_of(x.dtype)
+    codes, scales = np.empty((m, k), np.int8), np.empty(m, np.float32)
+    kernels = native("linear") if name in _FLOATS and _plain(x) else None
+    if kernels is not None and x.strides[1] == x.itemsize:
+        kernels.quantize_rows(name, x, codes, scales)
+        return codes, scales
+    height = max(64, _BLOCK_ELEMENTS // max(k, 1))
+    for top in range(0, m, height):
+        rows = slice(top, top + height)
+        if kernels is None:
+            codes[rows], scales[rows] = _quantize_in_numpy(x[rows])
+        else:
+            kernels.quantize_rows(name, contiguous_rows(x[rows]), codes[rows], scales[rows])
+    return codes, scales
+
+
+def _quantize_in_numpy(x: Array) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
-        x = x.astype(np.float32, copy=False)
-        scales = np.abs(x).max(axis=1) / np.float32(127)
-        scales[scales == 0] = 1
-        scales[~np.isfinite(scales)] = np.nan
-        codes = np.nan_to_num(np.rint(x / scales[:, None])).clip(-127, 127)
-    return codes.astype(np.int8), scales
+        x = x if x.itemsize > 4 else x.astype(np.float32, copy=False)
+        peaks = np.abs(x).max(axis=1, initial=0)
+        finite = np.isfinite(peaks)
+        scales = (peaks / x.dtype.type(127)).astype(np.float32)
+        if np.isinf(scales[finite]).any():
+            raise ValueError(
+                f"{peaks[finite].max():.3g} is too large for int8 with a float32 scale; "
+                "scale it down"
+            )
+        # A subnormal scale is coarse: rounded down, it would push codes past 127.
+        coarse = (scales < 2.0**-126) & (scales.astype(np.float64) * 127 < peaks)
+        scales[coarse] = np.nextafter(scales[coarse], np.float32(1))
+        scales[peaks == 0] = 1
+        scales[~finite] = np.nan
+        codes = np.rint(x / scales[:, None])
+    codes[~finite] = 0
+    return codes, scales
 
 
 def scale_sums(
@@ -43,6 +144,12 @@ def scale_sums(
 
     `c` [M,N] is int32 or float32; `out` is float32. Both are C-contiguous, and may be one array.
     """
+    m, n = c.shape
+    rows, columns, bias = _vector(rows, m), _vector(columns, n), _vector(bias, n)
+    kernels = native("linear")
+    if kernels is not None and c.flags.aligned and out.flags.aligned:
+        kernels.scale_sums(c.dtype.kind == "i", c, rows, columns, bias, out)
+        return
     with np.errstate(all="ignore"):
         np.copyto(out, c, casting="unsafe")
         if rows is not None:
@@ -51,3 +158,9 @@ def scale_sums(
             out *= columns
         if bias is not None:
             out += bias
+
+
+def _vector(x: Array | None, length: int) -> Array | None:
+    if x is None or (x.dtype == _FLOAT32 and x.shape == (length,) and x.flags.carray):
+        return x
+    return convert(x, _FLOAT32, np.empty(length, np.float32))

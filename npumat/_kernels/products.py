@@ -13,7 +13,7 @@ import numpy as np
 
 from npumat._dtypes import Array, name_of
 from npumat._kernels import panels
-from npumat._kernels.elementwise import convert
+from npumat._kernels.elementwise import contiguous_rows, convert
 from npumat._kernels.loader import native
 from npumat._quant.rows import Rows
 
@@ -42,13 +42,13 @@ def dense_product(a: Array, b: Array, out: Array) -> None:
     if kernels is None:
         _dense_on_blas(a, b, out, by_columns)
     elif by_columns and (m * k * n <= _TINY or (m <= _FEW_ROWS and name != "float32")):
-        kernels.multiply_columns(name, a, b.T, out)
+        kernels.multiply_columns(name, contiguous_rows(a), b.T, out)
     elif m * k * n > _TINY and not _beats_blas(name, m, by_rows):
         _dense_on_blas(a, b, out, by_columns)
     elif by_rows:
-        kernels.multiply_rows(name, a, b, out)
+        kernels.multiply_rows(name, contiguous_rows(a), b, out)
     else:
-        _multiply_transposed(kernels, name, a, b, out)
+        _multiply_transposed(kernels, name, contiguous_rows(a), b, out)
 
 
 def _beats_blas(name: str, m: int, by_rows: bool) -> bool:
@@ -88,7 +88,7 @@ def quantized_product(a: Array, b: Rows, out: Array) -> None:
     if kernels is not None and kernels_read(b):
         name = b.format if b.format.startswith("mx") else f"affine_{b.format}"
         factors = (b.scales, name_of(b.scales.dtype), b.zero_points, b.group_size)
-        kernels.multiply_rows(name, a, b.data, out, *factors)
+        kernels.multiply_rows(name, contiguous_rows(a), b.data, out, *factors)
         return
     from npumat._quant import decode_rows
 
@@ -106,7 +106,7 @@ def nibble_product(a: Array, b: Array, out: Array) -> None:
     m, k = a.shape
     kernels = _kernels_for(m, integer=True)
     if kernels is not None:
-        kernels.multiply_rows("int4", a, b, out)
+        kernels.multiply_rows("int4", contiguous_rows(a), b, out)
         return
     panels.integer_product(a, lambda rows, panel: np.copyto(panel, unpack_nibbles(b[rows], k)), out)
 

@@ -1,0 +1,203 @@
+/* Reads a row of B a step at a time. A step gives two vectors of words: float32 weights, or
+ * integers for dot_add. Four-bit formats give the even elements and then the odd ones, and
+ * pack_a orders A to match. */
+
+enum { STEP_WORDS = 2 * LANES, WINDOW = 32 };
+
+INLINE int per_word(int format) { return is_integer(format) ? PER_WORD : 1; }
+INLINE int step_length(int format) { return STEP_WORDS * per_word(format); }
+INLINE int step_bytes(int format) { return step_length(format) * bits_of(format) / 8; }
+
+INLINE ptrdiff_t steps_per_group(const product *p, int format) {
+    if (format == FP4 || format == MINIFLOAT) return MX_GROUP / STEP_WORDS;
+    return NM_CEIL_DIV(p->group_size, step_length(format));
+}
+
+/* The scales and zero points of up to WINDOW groups of a row. */
+typedef struct {
+    float scale[WINDOW], zero[WINDOW];
+} window;
+
+INLINE vf load_scales(int type, const void *from) {
+    if (type < E8M0) return load_floats(type, from);
+    vu byte = load_u8(from);
+    vu bits = byte << 23 | ((vu)((byte == 0) | (byte == 255)) & 1 << 22); /* 2^-127 and NaN */
+    return type == E8M0 ? (vf)bits : (vf)bits * 0x1p-6f;
+}
+
+/* Gives `count` items of `row` from `first`, gathered if a whole vector cannot be read in place. */
+INLINE const void *items(const nm_array *x, ptrdiff_t row, ptrdiff_t first, char *spare) {
+    const char *from = (char *)nm_row(x, row) + first * x->col_stride;
+    ptrdiff_t count = NM_MIN(LANES, x->cols - first);
+    if (count == LANES && x->col_stride == x->itemsize) return from;
+    store(spare, (vu){0});
+    for (ptrdiff_t i = 0; i < count; i++, from += x->col_stride) {
+        if (x->itemsize == 1) spare[i] = *from;
+        if (x->itemsize == 2) memcpy(spare + 2 * i, from, 2);
+        if (x->itemsize == 4) memcpy(spare + 4 * i, from, 4);
+    }
+    return spare;
+}
+
+APART void fill_window(const product *p, ptrdiff_t row, ptrdiff_t first, ptrdiff_t count,
+                       window *w) {
+    char spare[VECTOR_BYTES];
+    count = NM_MIN(count, p->scales.cols - first);
+    for (ptrdiff_t i = 0; i < count; i += LANES) {
+        vf scale = load_scales(p->scale_type, items(&p->scales, row, first + i, spare)), zero = {0};
+        if (p->zero_points.data)
+            zero = to_float(load_i8(items(&p->zero_points, row, first + i, spare)));
+        store(w->scale + i, (vu)scale);
+        store(w->zero + i, (vu)zero);
+    }
+}
+
+/* One group's scale and zero point, in the form that `decode` wants. */
+typedef struct {
+    vf scale, zero, odd_zero;
+} group;
+
+INLINE group open_group(int format, const window *w, ptrdiff_t index) {
+    if (!is_scaled(format)) return (group){{0}};
+    vf scale = splat(w->scale[index]), zero = splat(w->zero[index]);
+    if (format == FP4) return (group){fp4_table(scale)};
+    if (format != AFFINE4) return (group){scale, zero};
+#if LANES == 16
+    return (group){((vf){0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1} - zero) * scale};
+#else
+    return (group){scale, zero + (0x1p23f + 8), zero + (0x1p19f + 8)};
+#endif
+}
+
+INLINE void int4_values(vu bytes, group g, vu out[2]) {
+#if LANES == 16 /* a vector holds all 16 values, as it does for FP4 */
+    out[0] = (vu)fp4_values(bytes, g.scale);
+    out[1] = (vu)fp4_values(bytes >> 4, g.scale);
+#else /* Each nibble, as code + 8, becomes the units of a float of 2^23 or of 2^19. */
+    vu both = bytes ^ 0x4b000088;
+    out[0] = (vu)(((vf)(both & 0x4b00000f) - g.zero) * g.scale);
+    out[1] = (vu)(((vf)(both & 0x490000f0) - g.odd_zero) * g.scale);
+#endif
+}
+
+INLINE vf minifloat_values(vu codes, minifloat f) {
+    int width = f.exponent_bits + f.mantissa_bits, bias = (1 << (f.exponent_bits - 1)) - 1;
+    vu magnitude = codes & ((1u << width) - 1);
+    vf as_normal = (vf)((magnitude << (23 - f.mantissa_bits)) + ((127u - bias) << 23));
+    vf least_normal = (vf)splat_word((128u - bias) << 23);
+    vf value = minimum(as_normal, multiply_add(as_normal, splat(2), -least_normal));
+    vu special = (vu)((vi)magnitude > f.largest) & 0x7f800000;
+    return (vf)((vu)value | special | (codes << (31 - width) & 0x80000000));
+}
+
+INLINE void decode(int format, minifloat f, const char *from, group g, vu out[2]) {
+    if (format == AFFINE4) {
+        int4_values(load_u8(from), g, out);
+    } else if (format == FP4) {
+        vu bytes = load_u8(from);
+        out[0] = (vu)fp4_values(bytes, g.scale);
+        out[1] = (vu)fp4_values(bytes >> 4, g.scale);
+    } else if (format == INT4) {
+        vs bytes = load_small(from);
+        out[0] = (vu)(((bytes & 15) ^ 8) - 8);
+        out[1] = (vu)(bytes >> 4);
+    } else {
+        UNROLLED for (int i = 0; i < 2; i++, from += step_bytes(format) / 2) {
+            if (format == INT8)
+                out[i] = (vu)load_small(from);
+            else if (format == AFFINE8)
+                out[i] = (vu)((to_float(load_i8(from)) - g.zero) * g.scale);
+            else if (format == MINIFLOAT)
+                out[i] = (vu)(minifloat_values(load_u8(from), f) * g.scale);
+            else
+                out[i] = (vu)load_floats(format, from);
+        }
+    }
+    if (is_integer(format) && UNSIGNED_B) out[0] ^= 0x80808080, out[1] ^= 0x80808080;
+}
+
+/* The ragged last step of a row. Floats after K are zero; integers there meet A's zeros. */
+APART void decode_last(const product *p, ptrdiff_t row, vu out[2]) {
+    int format = p->format;
+    ptrdiff_t step = p->a.cols / step_length(format), count = p->a.cols % step_length(format);
+    char padded[2 * VECTOR_BYTES] = {0};
+    window w;
+    memcpy(padded, (char *)nm_row(&p->b, row) + step * step_bytes(format),
+           NM_CEIL_DIV(count * bits_of(format), 8));
+    if (is_scaled(format)) fill_window(p, row, p->scales.cols - 1, 1, &w);
+    decode(format, p->element, padded, open_group(format, &w, 0), out);
+    if (!is_scaled(format)) return;
+    for (ptrdiff_t i = count; i < STEP_WORDS; i++) {
+        if (bits_of(format) == 4)
+            out[i % 2][i / 2] = 0;
+        else
+            out[i / LANES][i % LANES] = 0;
+    }
+}
+
+INLINE void pack_step(int format, const void *restrict from, void *restrict to) {
+    const uint32_t *words = from;
+    const int8_t *bytes = from;
+    enum { HALF = LANES * PER_WORD };
+    if (format == INT8) {
+        store(to, (vu)load_small(bytes));
+        store((vu *)to + 1, (vu)load_small(bytes + HALF));
+    } else if (format == INT4) {
+        small dealt[2 * HALF];
+        for (int i = 0; i < HALF; i++) dealt[i] = bytes[2 * i], dealt[HALF + i] = bytes[2 * i + 1];
+        memcpy(to, dealt, sizeof dealt);
+    } else if (bits_of(format) == 4) {
+        uint32_t *dealt = to;
+        for (int i = 0; i < LANES; i++) dealt[i] = words[2 * i], dealt[LANES + i] = words[2 * i + 1];
+    } else {
+        store(to, load(words));
+        store((vu *)to + 1, load(words + LANES));
+    }
+}
+
+/* Writes `steps` steps of a row of A, from step `first`, as words. */
+APART void pack_a(const product *p, ptrdiff_t row, ptrdiff_t first, ptrdiff_t steps, uint32_t *to) {
+    ptrdiff_t bytes = step_length(p->format) * p->a.itemsize;
+    ptrdiff_t left = p->a.cols * p->a.itemsize - first * bytes;
+    const char *from = (char *)nm_row(&p->a, row) + first * bytes;
+    for (; steps && left >= bytes; steps--, left -= bytes, from += bytes, to += STEP_WORDS)
+        pack_step(p->format, from, to);
+    if (!steps) return;
+    uint32_t padded[STEP_WORDS] = {0};
+    memcpy(padded, from, left);
+    pack_step(p->format, padded, to);
+}
+
+/* What a row's sums start from: it takes out the 128 that was added to B. */
+APART uint32_t first_sum(const product *p, ptrdiff_t row) {
+    if (!(UNSIGNED_B && is_integer(p->format))) return 0;
+    const int8_t *a = nm_row(&p->a, row);
+    ptrdiff_t k = 0;
+    vu sums = {0};
+    for (; k + VECTOR_BYTES <= p->a.cols; k += VECTOR_BYTES)
+        sums = dot_add(load(a + k), splat_word(0x01010101), sums);
+    uint32_t sum = total(sums, 1);
+    for (; k < p->a.cols; k++) sum += a[k];
+    return sum * -128u;
+}
+
+/* A product in progress: some rows of A, packed. */
+typedef struct {
+    const product *p;
+    ptrdiff_t top, rows, steps;
+    uint32_t *a, *first_sums;
+} job;
+
+/* Runs `call(FORMAT)` with the format as a constant, so that each gets its own loop. */
+#define WITH_FORMAT(format, call)            \
+    switch (format) {                        \
+        case FLOAT32: call(FLOAT32); break;  \
+        case FLOAT16: call(FLOAT16); break;  \
+        case BFLOAT16: call(BFLOAT16); break; \
+        case AFFINE8: call(AFFINE8); break;  \
+        case AFFINE4: call(AFFINE4); break;  \
+        case FP4: call(FP4); break;          \
+        case MINIFLOAT: call(MINIFLOAT); break; \
+        case INT8: call(INT8); break;        \
+        default: call(INT4);                 \
+    }

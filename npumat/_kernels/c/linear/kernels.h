@@ -1,0 +1,29 @@
+/* Compiles every kernel for one instruction set, as the table called KERNELS. */
+#include "decode.h"
+
+#include "columns.h"
+#include "elementwise.h"
+#include "few_rows.h"
+#include "many_rows.h"
+
+enum { SLAB_BYTES = 4 << 20 }; /* A is packed this much at a time, or BLOCK_M rows if that is more */
+
+APART int multiply_rows(const product *p) {
+    job j = {p, .steps = NM_CEIL_DIV(p->a.cols, step_length(p->format))};
+    int few = p->a.rows <= FEW_ROWS;
+    ptrdiff_t words = few_stride(j.steps);
+    ptrdiff_t slab = NM_ROUND_UP(1 + SLAB_BYTES / (4 * words), BLOCK_M);
+    slab = few ? p->a.rows : NM_MIN(slab, NM_ROUND_UP(p->a.rows, TILE_M));
+    char *memory = malloc(4 * slab * (words + 1) + 64);
+    if (!memory) return 0;
+    j.a = (uint32_t *)(memory + -(uintptr_t)memory % 64);
+    j.first_sums = j.a + slab * words;
+    for (; j.top < p->a.rows; j.top += slab) {
+        j.rows = NM_MIN(slab, p->a.rows - j.top);
+        (few ? multiply_few_rows : multiply_many_rows)(&j);
+    }
+    free(memory);
+    return 1;
+}
+
+const kernels KERNELS = {multiply_rows, multiply_columns, convert_run, quantize_rows, scale_sums};

@@ -1,0 +1,138 @@
+/* Many rows of A: a blocked product of B and A.T. With A's rows across the lanes, B's words are
+ * only ever broadcast, so B is decoded in the order in which it is stored and never repacked. */
+
+enum {
+    TILE_M = TILE_VECTORS * LANES,
+    BLOCK_M = 128,   /* rows of A whose BLOCK_WORDS stay in the second-level cache */
+    BLOCK_WORDS = 256,
+    BLOCK_STEPS = BLOCK_WORDS / STEP_WORDS,
+    BLOCK_TILES = 96 / TILE_N,
+};
+
+/* Packed A is panels of [words][TILE_M]. */
+INLINE uint32_t *panel_at(const job *j, ptrdiff_t m, ptrdiff_t step) {
+    return j->a + (m * j->steps + step * TILE_M) * STEP_WORDS;
+}
+
+APART void pack_panels(void *context, ptrdiff_t begin, ptrdiff_t end) {
+    const job *j = context;
+    uint32_t rows[TILE_M][BLOCK_WORDS + 16] __attribute__((aligned(64)));
+    for (ptrdiff_t m = begin * TILE_M; m < end * TILE_M; m += TILE_M) {
+        ptrdiff_t count = NM_MIN(TILE_M, j->rows - m);
+        memset(rows + count, 0, (TILE_M - count) * sizeof *rows);
+        for (ptrdiff_t step = 0; step < j->steps; step += BLOCK_STEPS) {
+            ptrdiff_t steps = NM_MIN(BLOCK_STEPS, j->steps - step);
+            for (ptrdiff_t i = 0; i < count; i++) pack_a(j->p, j->top + m + i, step, steps, rows[i]);
+            transpose(panel_at(j, m, step), 4 * TILE_M, rows, sizeof *rows, TILE_M,
+                      steps * STEP_WORDS, 4);
+        }
+        for (ptrdiff_t i = 0; i < TILE_M; i++)
+            j->first_sums[m + i] = i < count ? first_sum(j->p, j->top + m + i) : 0;
+    }
+}
+
+INLINE void decode_run(const product *p, int format, ptrdiff_t row, ptrdiff_t step, ptrdiff_t end,
+                       vu *out) {
+    const minifloat element = p->element;
+    const char *b = nm_row(&p->b, row);
+    ptrdiff_t whole = NM_MIN(end, p->a.cols / step_length(format));
+    ptrdiff_t per_group = steps_per_group(p, format), g = is_scaled(format) ? step / per_group : 0;
+    window w;
+    if (is_scaled(format)) fill_window(p, row, g, BLOCK_WORDS / MX_GROUP + 1, &w);
+    for (ptrdiff_t i = 0; step < whole; i++) {
+        group current = open_group(format, &w, i);
+        for (ptrdiff_t stop = NM_MIN(whole, (g + i + 1) * per_group); step < stop; step++, out += 2)
+            decode(format, element, b + step * step_bytes(format), current, out);
+    }
+    if (step < end) decode_last(p, row, out);
+}
+
+APART void decode_tile(const product *p, ptrdiff_t n, ptrdiff_t step, ptrdiff_t end, vu *out) {
+#define CALL(format)                 \
+    for (int c = 0; c < TILE_N; c++) \
+    decode_run(p, format, NM_MIN(n + c, p->b.rows - 1), step, end, out + c * 2 * BLOCK_STEPS)
+    WITH_FORMAT(p->format, CALL)
+#undef CALL
+}
+
+/* Starts to load `count` rows of what decode_tile will read. */
+INLINE void prefetch_rows(const product *p, ptrdiff_t n, ptrdiff_t count, ptrdiff_t step) {
+    ptrdiff_t bytes = step_bytes(p->format);
+    for (ptrdiff_t row = n; row < NM_MIN(n + count, p->b.rows); row++) {
+        uintptr_t from = (uintptr_t)nm_row(&p->b, row) + step * bytes;
+        for (int i = 0; i < BLOCK_STEPS * bytes; i += 64) __builtin_prefetch((void *)(from + i), 0, 2);
+    }
+}
+
+/* sums[TILE_N][TILE_M] += b[TILE_N][words] @ a[words][TILE_M] */
+INLINE void outer_products(int integers, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
+                           uint32_t (*sums)[BLOCK_M]) {
+    vu tile[TILE_N][TILE_VECTORS] = {0};
+    _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < words; k++, a += TILE_M) {
+        vu x[TILE_VECTORS];
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) x[v] = load(a + v * LANES);
+        UNROLLED for (int c = 0; c < TILE_N; c++) {
+            vu y = splat_word(b[c * BLOCK_WORDS + k]);
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                tile[c][v] = accumulate(x[v], y, tile[c][v], integers);
+        }
+    }
+    UNROLLED for (int c = 0; c < TILE_N; c++) {
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            store(sums[c] + v * LANES, add_words(load(sums[c] + v * LANES), tile[c][v], integers));
+    }
+}
+
+APART void multiply_tile(int integers, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
+                         uint32_t *sums) {
+    if (integers)
+        outer_products(1, a, b, words, (void *)sums);
+    else
+        outer_products(0, a, b, words, (void *)sums);
+}
+
+/* out[m : m + BLOCK_M, n : n + tiles * TILE_N] */
+APART void multiply_block(const job *j, ptrdiff_t m, ptrdiff_t n, ptrdiff_t tiles) {
+    const product *p = j->p;
+    uint32_t sums[BLOCK_TILES * TILE_N][BLOCK_M] __attribute__((aligned(64)));
+    vu decoded[TILE_N * 2 * BLOCK_STEPS];
+    ptrdiff_t rows = NM_MIN(BLOCK_M, j->rows - m), panels = NM_CEIL_DIV(rows, TILE_M);
+    ptrdiff_t share = NM_CEIL_DIV(TILE_N, panels);
+    for (ptrdiff_t c = 0; c < tiles * TILE_N; c++)
+        memcpy(sums[c], j->first_sums + m, 4 * panels * TILE_M);
+    for (ptrdiff_t step = 0; step < j->steps; step += BLOCK_STEPS) {
+        ptrdiff_t end = NM_MIN(j->steps, step + BLOCK_STEPS);
+        for (ptrdiff_t c = 0; c < tiles * TILE_N; c += TILE_N) {
+            int wraps = c + TILE_N == tiles * TILE_N;
+            decode_tile(p, n + c, step, end, decoded);
+            for (ptrdiff_t i = 0; i < panels; i++) {
+                prefetch_rows(p, (wraps ? n : n + c + TILE_N) + i * share, share, wraps ? end : step);
+                multiply_tile(is_integer(p->format), panel_at(j, m + i * TILE_M, step),
+                              (uint32_t *)decoded, (end - step) * STEP_WORDS, sums[c] + i * TILE_M);
+            }
+        }
+    }
+    transpose((char *)nm_row(&p->out, j->top + m) + 4 * n, p->out.row_stride, sums, sizeof *sums,
+              NM_MIN(tiles * TILE_N, p->b.rows - n), rows, 4);
+}
+
+/* An item is one tile of B by one block of A. */
+APART void multiply_blocks(void *context, ptrdiff_t begin, ptrdiff_t end) {
+    const job *j = context;
+    ptrdiff_t across = NM_CEIL_DIV(j->p->b.rows, TILE_N);
+    while (begin < end) {
+        ptrdiff_t tile = begin % across;
+        ptrdiff_t tiles = NM_MIN(NM_MIN(end - begin, across - tile), BLOCK_TILES);
+        multiply_block(j, begin / across * BLOCK_M, tile * TILE_N, tiles);
+        begin += tiles;
+    }
+}
+
+APART void multiply_many_rows(job *j) {
+    ptrdiff_t panel_bytes = j->steps * STEP_WORDS * TILE_M * 4;
+    ptrdiff_t panels = NM_CEIL_DIV(j->rows, TILE_M);
+    nm_parallel_for(panels, nm_grain(panel_bytes), pack_panels, j);
+    ptrdiff_t items = NM_CEIL_DIV(j->rows, BLOCK_M) * NM_CEIL_DIV(j->p->b.rows, TILE_N);
+    ptrdiff_t grain = nm_grain(panel_bytes * NM_MIN(panels, BLOCK_M / TILE_M));
+    nm_parallel_for(items, NM_ROUND_UP(grain, 2), multiply_blocks, j);
+}
