@@ -39,6 +39,7 @@ class Context:
         self.core_mask = 0
         #: A normal-layout B as the NPU reads it.
         self.converted: Array | None = None
+        self._converted_for: tuple[int, int] | None = None
         self._source: tuple[Place, Array] | None = None
         self._selected = 0 if len(shapes) == 1 else None
         self._bound: dict[tuple[str, int | None], Place] = {}
@@ -58,12 +59,12 @@ class Context:
     def forget(self, key: tuple[int, int]) -> None:
         self._seen.pop(key, None)
 
-    def bind(self, name: str, key: tuple[int, int], place: Place) -> None:
+    def bind(self, name: str, dims: tuple[int, ...], key: tuple[int, int], place: Place) -> None:
         role = self._roles.get(name)
         if role is None:
             self.warn(f"nothing is bound: {name!r} is none of {', '.join(self._roles)}")
         elif role == "B" and self.mode.b_layout == NORMAL:
-            self._convert(place)
+            self._convert(place, *dims)
         else:
             slot = self._slot(role)
             # The library trusts an address that it has seen, even if that memory was freed since.
@@ -126,7 +127,7 @@ class Context:
     def _weights(self, index: int) -> tuple[Array, bool]:
         """B as the NPU reads it, and whether the program sees other bytes there."""
         if self.mode.b_layout == NORMAL:
-            return self._converted_weights(), False
+            return self._converted_weights(self.shapes[index]), False
         place, size = self._place("B", index), self.tensors[index]["B"].size
         if self.mode.b_layout == TRANSPOSED:
             self._driver.flush(place, size)
@@ -134,7 +135,9 @@ class Context:
         b = place.device(size)
         return b, place.buffer.cacheable and not pages.same(b, place.cpu(size))
 
-    def _converted_weights(self) -> Array:
+    def _converted_weights(self, shape: Shape) -> Array:
+        if self._converted_for not in (None, shape[1:]):
+            self.warn(f"B was converted for another K and N than those of {shape}; bind it again")
         if self.converted is None:
             self.warn("B is not bound")
             self.converted = np.empty(self.tensors[-1]["B"].size, np.uint8)
@@ -146,19 +149,23 @@ class Context:
                 self.warn("a normal-layout B was written after binding; bind it again to use that")
         return self.converted
 
-    def _convert(self, place: Place) -> None:
-        mode, (_, k, n), size = self.mode, self.shapes[-1], self.tensors[-1]["B"].size
+    def _convert(self, place: Place, k: int, n: int) -> None:
+        """The K and N are those of the attribute that the program passed."""
+        mode, size = self.mode, k * n * self.mode.elements.b.bits // 8
         rules.check_normal_b(mode, k)
-        if n < 0:
-            raise Misuse(f"N={n} makes no sense")
+        if not any((k, n) == shape[1:] for shape in self.shapes):
+            raise Misuse(f"attr describes a B of {k}x{n}, which is not this context's")
         self._check_length("B", place, size)
         sub_n, sub_k = mode.chip.tile(mode.type)
         if mode.type in (5, 11):
             sub_n *= 2
-            self.warn(f"type {mode.type} converts a normal-layout B to the wrong tiles; use native B")
+            self.warn(
+                f"type {mode.type} converts a normal-layout B to the wrong tiles; use native B"
+            )
         copied = place.cpu(size).copy()
         values = layouts.decode(copied, mode.elements.b).reshape(k, n)
         tiles = layouts.to_tiles(values, sub_n, sub_k, mode.segment, mode.elements.b)
-        self.converted = tiles if tiles.size == size else np.pad(tiles, (0, size - tiles.size))
-        self._source = place, copied
+        rest = self.tensors[-1]["B"].size - tiles.size
+        self.converted = np.pad(tiles, (0, rest)) if rest else tiles
+        self._source, self._converted_for = (place, copied), (k, n)
         self._driver.count_flush(size)

@@ -99,7 +99,7 @@ class VirtualRknn(Runtime):
         if not attr:
             raise Refusal(PARAM_INVALID, "attr is NULL")
         place = self._mems.place(mem)
-        context.bind(self._text(attr.name), self._mems.key(mem), place)
+        context.bind(self._text(attr.name), tuple(attr.dims[0:2]), self._mems.key(mem), place)
         return 0
 
     def rknn_matmul_set_dynamic_shape(self, ctx: int, shape: Any) -> int:

@@ -27,7 +27,8 @@ def garbage_reason(mode: Mode, shape: Shape) -> str | None:
         return f"groups of {mode.group_size} fill no whole tiles of B"
     if chip == "rk3576" and mode.native_ac and m >= 16384:
         return "native A and C with M >= 16384 overflow a register"
-    if chip == "rk3588" and not mode.native_ac and m >= 2048 and k * mode.elements.a.bits <= 1024:
+    short_rows = mode.type != 10 and k * mode.elements.a.bits <= 1024  # int4 goes row by row
+    if chip == "rk3588" and not mode.native_ac and m >= 2048 and short_rows:
         return "normal A with M >= 2048 and rows of up to 128 bytes overflows a register"
     if mode.type in (3, 10) and k > mode.segment and (m == 1 or not mode.native_ac):
         return f"with K > {mode.segment}, type {mode.type} reads its narrow partial sums as int32"
@@ -36,6 +37,8 @@ def garbage_reason(mode: Mode, shape: Shape) -> str | None:
 
 def flaw(mode: Mode, shape: Shape) -> str | None:
     """How a product that is computed differs from what its type promises."""
+    if mode.ac_layout and not mode.native_ac:
+        return f"AC_layout={mode.ac_layout} describes A and C as native, but uses them as normal"
     if mode.quant == PER_GROUP and not mode.native_ac:
         return "per-group scales need native A and C; what a board gives without is unknown"
     if shape.k > mode.segment and _adds_to_first_row_only(mode) and shape.m > 1:

@@ -56,7 +56,7 @@ class Mode:
     version: Version
     type: int
     b_layout: int
-    native_ac: bool
+    ac_layout: int
     quant: int = 0
     group_size: int = 0
     domain: int = 0
@@ -66,6 +66,11 @@ class Mode:
     @property
     def elements(self) -> Elements:
         return TYPES[self.type]
+
+    @property
+    def native_ac(self) -> bool:
+        """The attributes take any value but 0 for native; the NPU's commands only 1."""
+        return self.ac_layout == NATIVE
 
     @property
     def segment(self) -> int:
@@ -81,17 +86,17 @@ class Mode:
 
 
 def read_mode(ffi: Any, info: Any, chip: Chip, version: Version) -> Mode:
-    """Any layout that is not known means native, and any such quantisation per-layer."""
+    """An unknown layout of B means native, and an unknown quantisation per-layer."""
     if version.number < (2, 0):
         old = ffi.cast("rknn_matmul_info_1_6 *", info)  # 1.5.2's has the same fields and numbers
-        return Mode(chip, version, old.type, int(old.B_layout != 0), old.AC_layout != 0)
+        return Mode(chip, version, old.type, int(old.B_layout != 0), int(old.AC_layout != 0))
     b_layout, quant, group_size = info.B_layout, info.B_quant_type, info.group_size
     if version.number < (2, 1):
         b_layout, quant, group_size = int(b_layout != 0), PER_CHANNEL * (quant == 1), 0
     b_layout = b_layout if b_layout in (NORMAL, TRANSPOSED) else NATIVE
     quant = quant if quant in (PER_CHANNEL, PER_GROUP) else 0
     rest = group_size, info.iommu_domain_id, NATIVE in (info.B_layout, info.AC_layout)
-    return Mode(chip, version, info.type, b_layout, info.AC_layout != 0, quant, *rest)
+    return Mode(chip, version, info.type, b_layout, info.AC_layout, quant, *rest)
 
 
 def check(mode: Mode, shapes: Sequence[Shape]) -> None:
@@ -158,7 +163,7 @@ def tensors(mode: Mode, shape: Shape) -> dict[str, Tensor]:
     b_name = "feature_B" if mode.b_layout == TRANSPOSED else "B"
 
     def rows(name: str, width: int, run: int, element: Element) -> Tensor:
-        dims = (width // run, m, run) if mode.native_ac else (m, width)
+        dims = (width // run, m, run) if mode.ac_layout else (m, width)
         return Tensor(name, dims, m * width * element.bits // 8, element)
 
     return {
