@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import mmap
 import os
+import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
 from npumat._dtypes import Array, as_dtype
+from npumat._errors import DeviceError, UnavailableError
 from npumat._handles import Closing, Handle
 from rknpu._calls import FROM_DEVICE, MAX_BUFFER, TO_DEVICE
 from rknpu._discovery import Connection, integer
+
+_DMA_BUF_IOCTL_SYNC = 0x40086200
+#: DMA_BUF_SYNC_RW with DMA_BUF_SYNC_END, and with DMA_BUF_SYNC_START.
+_DMA_BUF_FLAGS = {TO_DEVICE: struct.pack("Q", 3 | 4), FROM_DEVICE: struct.pack("Q", 3)}
+_allocated: WeakSet[Buffer] = WeakSet()
 
 
 class Buffer(Closing):
@@ -24,8 +35,9 @@ class Buffer(Closing):
 
     __module__ = "rknpu"
 
-    def __init__(self, npu: Connection, handle: Handle[Any], size: int) -> None:
+    def __init__(self, npu: Connection, handle: Handle[Any], size: int, foreign: bool) -> None:
         self._npu = npu
+        self._foreign = foreign
         self._context = npu.owner.value  # alive for as long as `handle`, whose parent it is
         self._handle = handle
         self._size = size
@@ -72,16 +84,53 @@ class Buffer(Closing):
         self._handle.close()
 
     def _sync(self, direction: int) -> None:
-        calls = self._npu.calls
-        with self._handle.borrow() as memory, calls.turn():
-            calls.sync(self._context, memory, direction)
+        with self._handle.borrow() as memory, self._npu.calls.turn():
+            self._sync_window(self._context, memory, direction)
+
+    def _sync_window(self, context: int, memory: Any, direction: int) -> None:
+        """On memory that it did not allocate, `rknn_mem_sync` succeeds and does nothing."""
+        if not self._foreign:
+            self._npu.calls.sync(context, memory, direction)
+            return
+        try:
+            fcntl.ioctl(memory.fd, _DMA_BUF_IOCTL_SYNC, _DMA_BUF_FLAGS[direction])
+        except OSError as error:
+            if error.errno != errno.ENOTTY:  # not a dma-buf, which binding will tell
+                raise DeviceError("DMA_BUF_IOCTL_SYNC", error.errno, str(error.strerror)) from None
 
     def __repr__(self) -> str:
         return f"<rknpu.Buffer of {self._size} bytes{', closed' if self._handle.closed else ''}>"
 
 
+def allocate(npu: Connection, size: int, cacheable: bool = True) -> Buffer:
+    buffer = Buffer(npu, npu.calls.buffer(npu.owner, size, cacheable), size, foreign=False)
+    with npu.calls.turn():
+        _allocated.add(buffer)
+    return buffer
+
+
 def import_buffer(npu: Connection, fd: int, size: int | None) -> Buffer:
     fd = integer(fd, "fd", 0, MAX_BUFFER)
+    with npu.calls.turn():
+        candidates = list(_allocated)
+    for own in candidates:
+        # Given a second mapping of its own buffer, the library frees the first one's memory too.
+        if _is_behind(own, fd):
+            if own._npu is not npu:
+                raise ValueError(f"fd {fd} is a buffer of another Npu; use that one for both")
+            length = integer(own.size if size is None else size, "size", 1, own.size)
+            return Buffer(npu, npu.calls.window(npu.owner, own._handle, 0, length), length, False)
+    return _import_foreign(npu, fd, size)
+
+
+def _is_behind(buffer: Buffer, fd: int) -> bool:
+    with suppress(ValueError, OSError, UnavailableError):  # closed, or inherited through a fork
+        # Before Linux 5.3 all dma-bufs share one inode, whose size is 0.
+        return buffer.fd == fd or (os.fstat(fd).st_size > 0 and os.path.sameopenfile(buffer.fd, fd))
+    return False
+
+
+def _import_foreign(npu: Connection, fd: int, size: int | None) -> Buffer:
     try:
         available = os.fstat(fd).st_size or os.lseek(fd, 0, os.SEEK_END)
     except OSError as error:
@@ -101,4 +150,4 @@ def import_buffer(npu: Connection, fd: int, size: int | None) -> Buffer:
         ffi.release(value[1])  # the last reference to the mapping
 
     with Handle("dma-buf mapping", attach, detach) as mapping:
-        return Buffer(npu, npu.calls.imported(npu.owner, mapping, length), length)
+        return Buffer(npu, npu.calls.imported(npu.owner, mapping, length), length, foreign=True)

@@ -13,7 +13,7 @@ from npumat._dtypes import Array
 from npumat._errors import UnavailableError, UnsupportedError
 from npumat._handles import Closing, Handle
 from rknpu import _layouts, _rules
-from rknpu._buffers import Buffer
+from rknpu._buffers import Buffer, allocate
 from rknpu._calls import FROM_DEVICE, PER_LAYER, TO_DEVICE, Info
 from rknpu._capi import check
 from rknpu._chips import TYPES
@@ -163,9 +163,9 @@ class Context(Closing):
             self._select(context)
             if self._b != self._key("B"):
                 self._set_io_mem(context, "B", b)
-            self._npu.calls.sync(context, a_memory, TO_DEVICE)
+            a.buffer._sync_window(context, a_memory, TO_DEVICE)
             self._call("rknn_matmul_run", context)
-            self._npu.calls.sync(context, c_memory, FROM_DEVICE)
+            c.buffer._sync_window(context, c_memory, FROM_DEVICE)
 
     def read(self) -> Array:
         """C, as a new [M,N] array."""
@@ -229,9 +229,7 @@ class Context(Closing):
 
     def _bound(self, name: str) -> _Binding:
         if self._key(name) not in self._bindings:
-            size = self._size(name)
-            handle = self._npu.calls.buffer(self._npu.owner, size, cacheable=True)
-            self.bind(name, Buffer(self._npu, handle, size))
+            self.bind(name, allocate(self._npu, self._size(name)))
         binding = self._bindings[self._key(name)]
         if binding.buffer._handle.closed:
             raise ValueError(f"the buffer that is bound as {name} is closed")
@@ -264,7 +262,7 @@ class Context(Closing):
         with binding.window.borrow() as memory:
             if name == "B":
                 self._b = None
-                self._npu.calls.sync(context, memory, TO_DEVICE)
+                binding.buffer._sync_window(context, memory, TO_DEVICE)
             with self._npu.calls.turn():  # a B that is not native makes it allocate
                 self._call("rknn_matmul_set_io_mem", context, memory, self._attr(name))
         if name == "B":

@@ -9,7 +9,7 @@ from weakref import WeakSet
 from npumat._errors import UnsupportedError
 from npumat._handles import Closing
 from npumat._library import Library
-from rknpu._buffers import Buffer, import_buffer
+from rknpu._buffers import Buffer, allocate, import_buffer
 from rknpu._calls import (
     MAX_BUFFER,
     NATIVE,
@@ -96,7 +96,7 @@ class Npu(Closing):
         size, npu = integer(size, "size", 1, MAX_BUFFER), self._npu
         if not (cacheable or npu.calls.has_flags):
             raise UnsupportedError(f"cacheable=False needs runtime 2.0, and this is {npu.runtime}")
-        buffer = Buffer(npu, npu.calls.buffer(npu.owner, size, cacheable), size)
+        buffer = allocate(npu, size, cacheable)
         self._made.add(buffer)
         return buffer
 

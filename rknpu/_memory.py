@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -120,7 +121,7 @@ class Arenas:
         """`size` bytes, the first of the `wanted` that one weight needs."""
         for memory, free in self._arenas.items():
             if (offset := free.take(size)) is not None:
-                return Extent(memory, offset, size, lambda: self._give(memory, offset, size))
+                return Extent(memory, offset, size, partial(self._give, memory, offset, size))
         memory = self._grow(max(size, min(wanted, _LARGEST_ARENA)))
         self._arenas[memory] = FreeList(memory.size)
         return self.take(size, wanted)

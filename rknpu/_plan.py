@@ -71,8 +71,9 @@ class Plan:
     def scratch(self) -> dict[int | None, int]:
         """The size of the buffer for A (under None), which cores share, and of each core's C."""
         m = self.rows[-1]
-        sizes = {part.core: _size_class(nbytes(self.type.c, m * part.n)) for part in self.parts}
-        return {None: _size_class(nbytes(self.type.a, m * self.k)), **sizes}
+        sizes: dict[int | None, int] = {None: nbytes(self.type.a, m * self.k)}
+        sizes.update((part.core, nbytes(self.type.c, m * part.n)) for part in self.parts)
+        return {slot: _size_class(size) for slot, size in sizes.items()}
 
 
 def routes(

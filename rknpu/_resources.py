@@ -108,8 +108,8 @@ class Resources:
             station.m = station.bound = None
 
     def close(self) -> None:
-        places = [*self._places, *self._spare.values()]
-        things = [*self._stations.values(), *places, *self.arenas.values(), *self._scratch.values()]
+        things: list[Closable] = [*self._stations.values(), *self._places, *self._spare.values()]
+        things += [*self.arenas.values(), *self._scratch.values()]
         for held in (self._stations, self._places, self._spare, self._scratch, self._kept):
             held.clear()
         close_all(things)
