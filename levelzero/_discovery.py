@@ -6,7 +6,6 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -26,7 +25,6 @@ class Found(NamedTuple):
     driver: Any
     device: Any
     record: DeviceInfo
-    sub_devices: tuple[Found, ...]
 
 
 # The process that initialised each library, and a lock for the loader's own lists of drivers.
@@ -78,7 +76,7 @@ def discover(lib: Library) -> list[Found]:
             if any(uuid) and uuid in seen:  # one driver under two handles
                 continue
             devices = handles(lib, "zeDeviceGet", "ze_device_handle_t", driver)
-            found += [_describe(lib, driver, info, device) for device in devices]
+            found += [Found(driver, device, _describe(lib, info, device)) for device in devices]
             seen.add(uuid)
         except DeviceError as error:
             failures.append(error)
@@ -88,14 +86,10 @@ def discover(lib: Library) -> list[Found]:
         raise UnavailableError(_diagnosis.explain(lib.path, "its drivers list none"))
     found.sort(key=lambda each: (each.record.kind != "gpu", each.record.integrated))
     notes = tuple(f"another driver was left out: {error}" for error in failures)
-    return [_named(each, f"levelzero:{index}", notes) for index, each in enumerate(found)]
-
-
-def walk(devices: tuple[Found, ...] | list[Found]) -> Iterator[Found]:
-    """Each device, followed by its sub-devices."""
-    for found in devices:
-        yield found
-        yield from walk(found.sub_devices)
+    return [
+        each._replace(record=_named(each.record, f"levelzero:{index}", notes))
+        for index, each in enumerate(found)
+    ]
 
 
 def _drivers(lib: Library) -> list[Any]:
@@ -133,21 +127,14 @@ def _init_drivers(lib: Library) -> list[Any]:
     return list(items[0:count])
 
 
-def _describe(lib: Library, driver: Any, info: DriverInfo, device: Any, root: bool = True) -> Found:
-    record = read_device(lib, device, info)
-    parts = []
-    if root and record.kind == "gpu":
-        parts = handles(lib, "zeDeviceGetSubDevices", "ze_device_handle_t", device)
-    described = tuple(_describe(lib, driver, info, part, root=False) for part in parts)
-    return Found(driver, device, record, described)
+def _describe(lib: Library, driver: DriverInfo, device: Any) -> DeviceInfo:
+    record = read_device(lib, device, driver)
+    if record.kind != "gpu":
+        return record
+    parts = handles(lib, "zeDeviceGetSubDevices", "ze_device_handle_t", device)
+    return replace(record, sub_devices=tuple(read_device(lib, part, driver) for part in parts))
 
 
-def _named(found: Found, name: str, notes: tuple[str, ...] = ()) -> Found:
-    parts = tuple(_named(part, f"{name}.{index}") for index, part in enumerate(found.sub_devices))
-    record = replace(
-        found.record,
-        device=name,
-        sub_devices=tuple(part.record for part in parts),
-        notes=found.record.notes + notes,
-    )
-    return found._replace(record=record, sub_devices=parts)
+def _named(record: DeviceInfo, name: str, notes: tuple[str, ...] = ()) -> DeviceInfo:
+    parts = tuple(_named(part, f"{name}.{index}") for index, part in enumerate(record.sub_devices))
+    return replace(record, device=name, sub_devices=parts, notes=record.notes + notes)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import asdict
 from typing import Any
 
-from levelzero._discovery import Found, discover, resolve, walk
+from levelzero._discovery import Found, discover, resolve
 from levelzero._records import DeviceInfo
 from npumat._errors import DeviceError, UnavailableError
 from npumat._library import Library
@@ -15,17 +14,14 @@ from npumat.backend import Backend
 
 
 def open_backend(target: str | None, *, library: Library | None = None, **options: Any) -> Backend:
-    if target is not None and not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", target):
-        raise ValueError(
-            f"device must be levelzero, levelzero:N or (a sub-device) levelzero:N.M, "
-            f"not 'levelzero:{target}'"
-        )
+    if target is not None and not target.isdecimal():
+        raise ValueError(f"device must be levelzero or levelzero:N, not 'levelzero:{target}'")
     lib = resolve(library)
-    name = "levelzero:" + ".".join(str(int(part)) for part in (target or "0").split("."))
-    devices = {found.record.device: found for found in walk(_discover(lib))}
+    name = f"levelzero:{int(target or 0)}"
+    devices = {found.record.device: found for found in _discover(lib)}
     if name not in devices:
         raise UnavailableError(f"there is no {name}; Level Zero has {', '.join(devices)}")
-    driver, device, record, _ = devices[name]
+    driver, device, record = devices[name]
     if record.kind != "gpu":
         what = "an Intel NPU" if record.kind == "npu" else f"of type {record.kind}"
         raise UnavailableError(f"{name} ({record.name}) is {what}, which cannot run GPU kernels")

@@ -34,6 +34,8 @@ _ALIASES = {
 
 def element_type(value: Any, argument: str) -> str:
     """The name that the records use for a type, given as a name or as a dtype."""
+    if value is None:  # which NumPy would take for float64
+        raise TypeError(f"{argument} must be a dtype or the name of a type, not None")
     if not isinstance(value, str) or value not in (*INPUTS, *OUTPUTS, *SCALES, *_ALIASES):
         from npumat._dtypes import as_dtype
 
@@ -55,10 +57,10 @@ def offers(
     # Only the type fields of the extension could show that DP4A takes more than its name says.
     possible = ("int8",) if name == "dp4a" and path.input_types is None else INPUTS
     outputs = (
-        _all([_legal(name, a, b, kind), _lists(path.output_types, kind)])
+        all_of([_legal(name, a, b, kind), _lists(path.output_types, kind)])
         for kind in (OUTPUTS if out is None else [out])
     )
-    return _all(
+    return all_of(
         [
             path.supported,
             a in possible and b in possible,
@@ -87,7 +89,8 @@ def _lists(types: tuple[str, ...] | None, kind: str) -> bool | None:
     return None if types is None else kind in types
 
 
-def _all(answers: list[bool | None]) -> bool | None:
+def all_of(answers: list[bool | None]) -> bool | None:
+    """No if one is, else unknown if one is."""
     return False if False in answers else None if None in answers else True
 
 

@@ -102,7 +102,8 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
     )
     units = basics.numSlices * basics.numSubslicesPerSlice * basics.numEUsPerSubslice
     ip = words = None
-    verdict = Verdict(*[_chips.absent("device_type")] * 3, notes=())
+    lacking = _chips.absent("device_type")
+    verdict = Verdict(lacking, lacking, lacking)
     if kind == "gpu":
         evidence = _evidence(lib, handle, driver, basics.vendorId == INTEL, module.flags)
         ip, words, verdict = evidence.ip_version, evidence.extension, judge(evidence)

@@ -71,7 +71,7 @@ class DriverInfo:
 class DeviceInfo:
     """A Level Zero device. Sizes are in bytes. The limits of kernels are zero except on a GPU."""
 
-    #: Its name for `npumat.device`, such as "levelzero:0", or "levelzero:0.1" for a sub-device.
+    #: Its name in npumat, such as "levelzero:0". A sub-device has a label: "levelzero:0.1".
     device: str
     name: str
     kind: Literal["gpu", "npu", "cpu", "fpga", "mca", "unknown"]
