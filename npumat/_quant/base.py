@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ from npumat._dtypes import Array, as_dtype, name_of
 from npumat._quant.decode import decode_rows
 from npumat._quant.formats import SCALE_TYPES
 from npumat._quant.indexing import split_index
-from npumat._quant.packing import logical_shape, pack_codes, unpack_codes
+from npumat._quant.packing import each_group, logical_shape, pack_codes, unpack_codes
 from npumat._quant.rows import Rows
 
 _Q = TypeVar("_Q", bound="QuantizedArray")
@@ -35,7 +34,7 @@ class QuantizedArray:
 
     def _set(self, rows: Rows, position: int, group_size: int | None, per_layer: bool) -> None:
         if per_layer:
-            rows = _each(rows, lambda x: np.broadcast_to(x, (*rows.data.shape[:-1], 1)))
+            rows = each_group(rows, lambda x: np.broadcast_to(x, (*rows.data.shape[:-1], 1)))
         self._rows = rows
         self._position = position % rows.data.ndim
         self._group_size = group_size
@@ -101,7 +100,7 @@ class QuantizedArray:
             return self
         if self._position >= self.ndim - 2:
             return self._with(self._compact(), 2 * self.ndim - 3 - self._position)
-        rows = _each(self._rows, lambda x: x.swapaxes(-2, -3))
+        rows = each_group(self._rows, lambda x: x.swapaxes(-2, -3))
         return self._with(rows._replace(data=rows.data.swapaxes(-2, -3)), self._position)
 
     def dequantize(self, dtype: Any = np.float32) -> Array:
@@ -135,7 +134,7 @@ class QuantizedArray:
         """The rows, with a per-layer scale and zero point as 0-d arrays."""
         if not self._per_layer:
             return self._rows
-        return _each(self._rows, lambda x: np.full((), x.flat[0] if x.size else 1, x.dtype))
+        return each_group(self._rows, lambda x: np.full((), x.flat[0] if x.size else 1, x.dtype))
 
     def _shown(self, x: Array) -> Array:
         view = np.moveaxis(x, -1, self._position) if x.ndim else x.view()
@@ -242,9 +241,3 @@ def make_rows(
     if group_size is None or (group_size > length and not format.startswith("mx")):
         group_size = max(length, 1)
     return Rows(format, data, scales, zero_points, length, group_size, group_index)
-
-
-def _each(rows: Rows, change: Callable[[Array], Array]) -> Rows:
-    """Apply a change to the scales and the zero points."""
-    zero_points = None if rows.zero_points is None else change(rows.zero_points)
-    return rows._replace(scales=change(rows.scales), zero_points=zero_points)

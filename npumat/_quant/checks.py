@@ -115,4 +115,4 @@ def owned(x: Array) -> Array:
         root = root.base
     root = root.obj if isinstance(root, memoryview) else root
     mapped = type(root).__name__ == "mmap" and memoryview(root).readonly
-    return x if mapped and x.flags.c_contiguous else np.array(x, order="C")
+    return x if mapped and x.flags.c_contiguous and x.flags.aligned else np.array(x, order="C")

@@ -9,7 +9,9 @@ import numpy as np
 from npumat._arrays import check_size
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert
-from npumat._quant.formats import element_values, scale_values
+from npumat._kernels.loader import native
+from npumat._quant.feeding import KERNEL_ELEMENTS, affine_arguments, as_matrix, flattened
+from npumat._quant.formats import MX_FORMATS, element_values, scale_values
 from npumat._quant.packing import logical_shape, per_element, row_blocks, unpack_codes
 from npumat._quant.rows import Rows
 
@@ -25,10 +27,37 @@ def decode_rows(rows: Rows, dtype: Any = np.float32, out: Array | None = None) -
         out = np.empty(shape, dtype)
     elif out.shape != shape:
         raise ValueError(f"out must have shape {shape}, not {out.shape}")
-    working = np.float64 if out.dtype == np.float64 else np.float32
-    for block in row_blocks(shape):
-        convert(_values(rows.select(block), working), out.dtype, out[block])
+    kernels = native("quant")
+    if kernels is None or out.dtype == np.float64:
+        working = np.float64 if out.dtype == np.float64 else np.float32
+        for block in row_blocks(shape):
+            convert(_values(rows.select(block), working), out.dtype, out[block])
+    elif out.size and _takes_rows(out) and (out.ndim == 2 or rows.data.flags.c_contiguous):
+        _decode_in_c(kernels, rows, out)
+    else:
+        for block in row_blocks(shape, KERNEL_ELEMENTS):
+            target = out[block]
+            values = target if _takes_rows(target) else np.empty(target.shape, np.float32)
+            _decode_in_c(kernels, rows.select(block), values)
+            if values is not target:
+                convert(values, out.dtype, target)
     return out
+
+
+def _takes_rows(out: Array) -> bool:
+    """Whether C can write straight into `out`."""
+    rows = out.strides[1] == 4 if out.ndim == 2 else out.flags.c_contiguous
+    return rows and out.dtype == np.float32 and out.flags.aligned
+
+
+def _decode_in_c(kernels: Any, rows: Rows, out: Array) -> None:
+    rows, out = flattened(rows), as_matrix(out)
+    if rows.data.strides[1] != 1:  # an array index lays out its result as it likes
+        rows = rows._replace(data=np.ascontiguousarray(rows.data))
+    if rows.format in MX_FORMATS:
+        kernels.decode_mx(MX_FORMATS[rows.format], rows.data, rows.scales, out)
+    else:
+        kernels.decode_affine(*affine_arguments(rows), rows.group_index, out)
 
 
 def _values(rows: Rows, dtype: Any) -> Array:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from npumat._dtypes import Array, DType, name_of
-from npumat._kernels.elementwise import convert
+from npumat._kernels.loader import native
 from npumat._quant.base import make_rows
 from npumat._quant.checks import as_integers, as_scales, narrowed, owned, per_group
+from npumat._quant.feeding import affine_arguments, as_matrix, flattened, float_matrices
 from npumat._quant.formats import AFFINE_FORMATS, group_count
-from npumat._quant.packing import empty_data, pack_into, per_element, row_blocks
+from npumat._quant.packing import each_group, empty_data, pack_into, per_element
 from npumat._quant.rows import Rows
 
-_FLOAT32 = np.dtype(np.float32)
 #: The smallest normal number and the largest.
 _RANGES = {"float16": (2.0**-14, 65504.0), "bfloat16": (2.0**-126, 2.0**128 - 2.0**120)}
 
@@ -32,19 +32,22 @@ def encode_affine(
     grouping = x.shape, axis, group_size
     x = np.moveaxis(x, -1 if axis is None else axis, -1)
     limits = AFFINE_FORMATS[format]
+    below, above = _extremes(x, group_size)
     zero_points = None
     if scale is None:
         if zero_point is not None:
             raise ValueError("zero_point needs scale; symmetric=False finds both from the data")
-        low, high = _extremes(x, group_size)
         if axis is None:
-            low, high = np.array(low.min(initial=0)), np.array(high.max(initial=0))
-        scales, zero_points = _fit(low, high, limits, symmetric, x.dtype)
+            with np.errstate(invalid="ignore"):
+                below, above = np.array(below.max(initial=0)), np.array(above.max(initial=0))
+        scales, zero_points = _fit(below, above, limits, symmetric, x.dtype)
     else:
         scales = owned(per_group(as_scales(scale, "scale"), "scale", *grouping))
         wide = scales.astype(np.float32)
         if not np.all(np.isfinite(wide) & (wide > 0)):
             raise ValueError("scale must be positive and finite")
+        if not (np.isfinite(below).all() and np.isfinite(above).all()):
+            raise ValueError("x holds NaN or inf, which no code stands for under a given scale")
         if zero_point is not None:
             zero_points = as_integers(zero_point, "zero_point", limits, format)
             zero_points = per_group(zero_points, "zero_point", *grouping).astype(np.int8, "C")
@@ -52,45 +55,44 @@ def encode_affine(
             raise ValueError("with scale given, symmetric=False needs zero_point too")
     data = empty_data(format, x.shape)
     rows = make_rows(format, data, scales, zero_points, x.shape[-1], group_size)
-    for block in row_blocks(x.shape):
-        values = _as_float32(x[block])
-        if scale is not None and not np.isfinite(values).all():
-            raise ValueError("x holds NaN or inf, which no code stands for under a given scale")
-        part = rows if axis is None else rows.select(block)
-        pack_into(data[block], _codes(values, part, limits), format)
+    _fill(rows, x)
     return rows
 
 
-def _as_float32(x: Array) -> Array:
-    return narrowed(x, "x") if x.itemsize > 4 else convert(x, _FLOAT32)
+def _narrowed(x: Array) -> Array:
+    return narrowed(x, "x")
 
 
 def _extremes(x: Array, group_size: int | None) -> tuple[Array, Array]:
-    """The least and greatest of each group and zero, [..., groups]."""
-    length = x.shape[-1]
-    low, high = np.zeros((2, *x.shape[:-1], group_count(length, group_size)), np.float32)
-    starts = np.arange(0, length, max(1, min(group_size or length, length)))
-    with np.errstate(all="ignore"):
-        for block in row_blocks(x.shape):
-            values = np.ascontiguousarray(_as_float32(x[block]))
-            low[block] = np.minimum(np.minimum.reduceat(values, starts, axis=-1), 0)
-            high[block] = np.maximum(np.maximum.reduceat(values, starts, axis=-1), 0)
-    return low, high
+    """For each group, [..., groups]: how far it reaches below zero, and how far above."""
+    length, kernels = x.shape[-1], native("quant")
+    below, above = np.zeros((2, *x.shape[:-1], group_count(length, group_size)), np.float32)
+    size = min(group_size or length, length)
+    for block, values in float_matrices(x, _narrowed, for_c=kernels is not None):
+        lows, highs = as_matrix(below[block]), as_matrix(above[block])
+        if kernels is not None:
+            kernels.extremes(name_of(values.dtype), values, size, highs, lows)
+            continue
+        starts = np.arange(0, length, size)
+        with np.errstate(all="ignore"):
+            np.maximum(-np.minimum.reduceat(values, starts, axis=1), 0, out=lows)
+            np.maximum(np.maximum.reduceat(values, starts, axis=1), 0, out=highs)
+    return below, above
 
 
 def _fit(
-    low: Array, high: Array, limits: tuple[int, int], symmetric: bool, dtype: DType
+    below: Array, above: Array, limits: tuple[int, int], symmetric: bool, dtype: DType
 ) -> tuple[Array, Array | None]:
     """Scales and zero points that cover each range. An empty range gets scale 1."""
     steps = limits[1] if symmetric else limits[1] - limits[0]
     with np.errstate(all="ignore"):
-        low, high = low.astype(np.float64), high.astype(np.float64)
-        exact = (np.maximum(-low, high) if symmetric else high - low) / steps
+        below, above = below.astype(np.float64), above.astype(np.float64)
+        exact = (np.maximum(below, above) if symmetric else below + above) / steps
         exact = np.where(exact == 0, 1.0, np.where(np.isfinite(exact), exact, np.nan))
         scales = _stored(exact, steps, dtype)
         if symmetric:
             return scales, None
-        zero_points = np.nan_to_num(np.rint(limits[0] - low / scales.astype(np.float64)))
+        zero_points = np.nan_to_num(np.rint(limits[0] + below / scales.astype(np.float64)))
     return scales, np.asarray(zero_points.clip(*limits), np.int8)
 
 
@@ -111,13 +113,23 @@ def _stored(exact: Array, steps: int, dtype: DType) -> Array:
     return scales
 
 
-def _codes(values: Array, rows: Rows, limits: tuple[int, int]) -> Array:
-    def spread(x: Array) -> Array:
-        return per_element(np.atleast_1d(x).astype(np.float32), rows)
+def _fill(rows: Rows, x: Array) -> None:
+    """Round `x` into `rows.data`."""
+    kernels = native("quant")
+    if not rows.scales.ndim:
+        rows = each_group(rows, lambda value: np.broadcast_to(value, (*x.shape[:-1], 1)))
+    for block, values in float_matrices(x, _narrowed, for_c=kernels is not None):
+        part = flattened(rows.select(block))
+        if kernels is None:
+            pack_into(part.data, _codes(values, part), rows.format)
+        else:
+            kernels.encode_affine(*affine_arguments(part), name_of(values.dtype), values)
 
+
+def _codes(values: Array, rows: Rows) -> Array:
     with np.errstate(all="ignore"):
-        codes: Array = np.rint(values / spread(rows.scales))
-        if rows.zero_points is not None:
-            codes += spread(rows.zero_points)
+        codes: Array = np.rint(values / per_element(rows.scales.astype(np.float32), rows))
         codes[np.isnan(codes)] = 0
-    return codes.clip(*limits, out=codes).astype(np.int8)
+        if rows.zero_points is not None:
+            codes += per_element(rows.zero_points, rows)
+    return codes.clip(*AFFINE_FORMATS[rows.format], out=codes).astype(np.int8)

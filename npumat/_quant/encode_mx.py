@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from npumat._dtypes import Array
+from npumat._dtypes import Array, name_of
+from npumat._kernels.loader import native
 from npumat._quant.checks import narrowed
+from npumat._quant.feeding import as_matrix, float_matrices
 from npumat._quant.formats import BLOCK, MX_FORMATS, NAN_SCALE, Element, group_count
-from npumat._quant.packing import empty_data, pack_into, row_blocks
+from npumat._quant.packing import empty_data, pack_into
 from npumat._quant.rows import Rows
 
 _MANTISSA = 2**23 - 1
@@ -18,9 +20,14 @@ def encode_mx(x: Array, format: str, scale_mode: str) -> Rows:
     """Real numbers [..., K], with any strides, in blocks along K."""
     data = empty_data(format, x.shape)
     scales = np.empty((*x.shape[:-1], group_count(x.shape[-1], BLOCK)), np.uint8)
-    carry = _carry(MX_FORMATS[format], scale_mode)
-    for block in row_blocks(x.shape):
-        _encode(_as_float32(x[block]), format, carry, data[block], scales[block])
+    element, kernels = MX_FORMATS[format], native("quant")
+    carry = _carry(element, scale_mode)
+    for block, values in float_matrices(x, _rounded_to_odd, for_c=kernels is not None):
+        outputs = as_matrix(data[block]), as_matrix(scales[block])
+        if kernels is None:
+            _encode(values, format, carry, *outputs)
+        else:
+            kernels.encode_mx(element, carry, name_of(values.dtype), values, *outputs)
     return Rows(format, data, scales, None, x.shape[-1], BLOCK)
 
 
@@ -34,10 +41,8 @@ def _carry(element: Element, scale_mode: str) -> int:
     }[scale_mode]
 
 
-def _as_float32(x: Array) -> Array:
-    """A wider number is rounded to odd, so that rounding it again gives the nearest element."""
-    if x.itemsize <= 2 or x.dtype == np.float32:
-        return x.astype(np.float32, copy=False)
+def _rounded_to_odd(x: Array) -> Array:
+    """float32 that rounds to the element that is nearest to `x` itself."""
     narrow = narrowed(x, "x")
     bits = narrow.view(np.int32)
     inexact = np.isfinite(narrow) & (narrow != x)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -84,3 +84,9 @@ def per_element(values: Array, rows: Rows) -> Array:
     if values.shape[-1] == 1:
         return values
     return np.repeat(values, rows.group_size, axis=-1)[..., : rows.length]
+
+
+def each_group(rows: Rows, change: Callable[[Array], Array]) -> Rows:
+    """Apply a change to the scales and the zero points."""
+    zero_points = None if rows.zero_points is None else change(rows.zero_points)
+    return rows._replace(scales=change(rows.scales), zero_points=zero_points)

@@ -1,0 +1,90 @@
+/* Codes to float32. The twin is npumat/_quant/decode.py. */
+#include "quant.h"
+
+/* `count` codes of a row, one a byte, in `buffer` if need be. `sign` is 8 to extend a nibble's. */
+NM_INLINE const uint8_t *read_codes(const quant_job *job, ptrdiff_t row, ptrdiff_t start,
+                                    ptrdiff_t count, uint8_t sign, uint8_t *restrict buffer) {
+    const uint8_t *restrict data = nm_row(&job->data, row);
+    if (!job->packed) return data + start;
+    for (ptrdiff_t i = 0; i < (count + 1) / 2; i++) {
+        uint8_t pair = data[start / 2 + i];
+        buffer[2 * i] = ((pair & 15) ^ sign) - sign;
+        buffer[2 * i + 1] = ((pair >> 4) ^ sign) - sign;
+    }
+    return buffer;
+}
+
+NM_INLINE void decode_affine(const quant_job *job, ptrdiff_t begin, ptrdiff_t end) {
+    const int32_t *groups = (const int32_t *)job->group_index.data;
+    uint8_t buffer[SPAN];
+    for (ptrdiff_t row = begin; row < end; row++)
+        for (ptrdiff_t start = 0; start < job->values.cols; start += SPAN) {
+            ptrdiff_t count = NM_MIN(SPAN, job->values.cols - start);
+            const int8_t *restrict codes = (void *)read_codes(job, row, start, count, 8, buffer);
+            float *restrict out = (float *)nm_row(&job->values, row) + start;
+            for (ptrdiff_t i = 0; groups && i < count; i++) {
+                ptrdiff_t group = groups[start + i];
+                float scale = load_float(item(&job->scales, row, group), job->scale_type);
+                out[i] = (float)(codes[i] - zero_point(job, row, group)) * scale;
+            }
+            for (ptrdiff_t i = 0, group = start / job->group_size; !groups && i < count; group++) {
+                float scale = load_float(item(&job->scales, row, group), job->scale_type);
+                float zero = (float)zero_point(job, row, group);
+                for (ptrdiff_t stop = run_end(job, group, start + count) - start; i < stop; i++)
+                    out[i] = ((float)codes[i] - zero) * scale;
+            }
+        }
+}
+QUANT_TASK(decode_affine)
+
+/* Only the 8-bit types have `specials`: codes above the largest value's, which are inf or NaN. */
+NM_INLINE void float_values(const uint8_t *restrict codes, ptrdiff_t count, float scale,
+                            mx_element e, int specials, float *restrict out) {
+    const int shift = 23 - e.mantissa_bits;
+    const int32_t bias = (126 + e.emin) << 23, lowest = bias + (1 << 23);
+    const int32_t largest = nm_bits(e.largest), magnitude = (1 << (e.bits - 1)) - 1;
+    KEEP_LOOP
+    for (ptrdiff_t i = 0; i < count; i++) {
+        /* Read as if it were normal, a subnormal v comes out as (v + lowest) / 2. */
+        int32_t code = codes[i], normal = ((code & magnitude) << shift) + bias;
+        int32_t subnormal = nm_bits(nm_float(normal) + nm_float(normal) - nm_float(lowest));
+        int32_t bits = NM_MIN(normal, subnormal);
+        if (specials) bits |= -(normal > largest) & INFINITE;
+        out[i] = nm_float(bits | (uint32_t)code >> (e.bits - 1) << 31) * scale;
+    }
+}
+
+NM_INLINE void block_values(const uint8_t *restrict codes, ptrdiff_t count, float scale,
+                            mx_element e, float *restrict out) {
+    if (e.fixed) {
+        KEEP_LOOP
+        for (ptrdiff_t i = 0; i < count; i++) out[i] = (float)(int8_t)codes[i] * 0x1p-6f * scale;
+    } else if (e.bits == 8) {
+        float_values(codes, count, scale, e, 1, out);
+    } else {
+        float_values(codes, count, scale, e, 0, out);
+    }
+}
+
+NM_INLINE float scale_value(uint32_t byte) {
+    return nm_float(byte == NAN_SCALE ? 0x7fc00000 : byte ? byte << 23 : 1 << 22);
+}
+
+NM_INLINE void decode_mx(const quant_job *job, ptrdiff_t begin, ptrdiff_t end) {
+    const mx_element element = job->element;
+    uint8_t buffer[SPAN];
+    for (ptrdiff_t row = begin; row < end; row++)
+        for (ptrdiff_t start = 0; start < job->values.cols; start += SPAN) {
+            ptrdiff_t count = NM_MIN(SPAN, job->values.cols - start);
+            const uint8_t *codes = read_codes(job, row, start, count, 0, buffer);
+            float *out = (float *)nm_row(&job->values, row) + start;
+            for (ptrdiff_t i = 0; i < count; i += BLOCK) {
+                float scale = scale_value((uint8_t)*item(&job->scales, row, (start + i) / BLOCK));
+                if (count - i >= BLOCK)
+                    block_values(codes + i, BLOCK, scale, element, out + i);
+                else
+                    block_values(codes + i, count - i, scale, element, out + i);
+            }
+        }
+}
+QUANT_TASK(decode_mx)
