@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import cffi
 import ml_dtypes
@@ -105,8 +104,8 @@ def _roots() -> list[str]:
 
 
 def _forwarder(runtime: VirtualRknn, index: int, name: str) -> str:
-    ffi: Any = runtime.ffi
-    signature = ffi.typeof(getattr(runtime.lib, name))
+    ffi = runtime.ffi
+    signature = ffi.typeof(runtime._prototype(name))
     names = [f"a{place}" for place in range(len(signature.args))]
     parameters = ", ".join(map(ffi.getctype, signature.args, names))
     failure = "NULL" if signature.result.kind == "pointer" else f'too_late("{name}")'

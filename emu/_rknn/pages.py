@@ -57,7 +57,7 @@ def identity(fd: int) -> tuple[int, ...]:
 def private_pages(size: int) -> Array:
     """Zeros that cost nothing until they are touched."""
     options = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
-    return np.frombuffer(mmap.mmap(-1, size, **options), np.uint8)  # type: ignore[arg-type]
+    return np.frombuffer(mmap.mmap(-1, size, **options), np.uint8)
 
 
 def shared_pages(fd: int, size: int) -> tuple[Array, Callable[[], object]]:
