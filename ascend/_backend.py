@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from ascend import _grouped
 from ascend._capi import call
 from ascend._card import Card
 from ascend._chips import Chip
-from ascend._context import Context
+from ascend._context import Context, OverLimitError
 from ascend._cross import cross
 from ascend._matrix_diag import matrix_diag
 from ascend._modes import modes_of
@@ -53,13 +53,20 @@ class AscendBackend(Backend):
         operation = _grouped.operation_for(self._card, w, strategy)
         if operation is None:
             return None
-        with self._card.context.current():
-            return _grouped.CardExperts(self._card, operation, w)
+        try:
+            with self._card.context.current():
+                return _grouped.CardExperts(self._card, operation, w)
+        except OverLimitError:
+            if keep:
+                raise
+            return None  # one expert at a time may fit
 
     def grouped_backward(
         self, x: Array, w: Array, grad: Array, offsets: Array, strategy: str
     ) -> tuple[Array, Array] | None:
-        return _grouped.backward(self._card, x, w, grad, offsets, strategy)
+        with suppress(OverLimitError):  # one expert at a time may fit
+            return _grouped.backward(self._card, x, w, grad, offsets, strategy)
+        return None
 
     def cross(self, a: Array, b: Array) -> Array:
         return cross(self._card, a, b)

@@ -45,7 +45,9 @@ class Card:
             try:
                 yield
             finally:
-                self._trim(above=KEPT_BYTES)
+                staged = sum(held.nbytes for held in self._staging.values())
+                crowded = self._session.memory_limit is not None and staged > self._block
+                self._trim(above=0 if crowded else KEPT_BYTES)
 
     def blocks(self, start: int, stop: int, row_bytes: int) -> Iterator[slice]:
         """Runs of rows that fit the staging memory."""
@@ -55,12 +57,13 @@ class Card:
         self, owner: ExitStack, array: Array, shape: Sequence[int] = (), dtype: str = ""
     ) -> Tensor:
         """A copy in memory of its own, until `owner` closes. It may take another shape and type."""
+        needed = array.nbytes + 2 * self._block  # a weight is of no use without room for staging
         try:
-            buffer = Buffer(self.context, array.nbytes)
+            self._session.check_room(needed)
         except OverLimitError:
             self._trim(above=0)
-            buffer = Buffer(self.context, array.nbytes)
-        owner.enter_context(buffer)
+            self._session.check_room(needed)
+        buffer = owner.enter_context(Buffer(self.context, array.nbytes))
         return self._upload(buffer, array, shape, dtype)
 
     def stage(self, slot: str, array: Array, shape: Sequence[int] = (), dtype: str = "") -> Tensor:

@@ -105,11 +105,7 @@ class Session:
         """A counted handle that is made and freed in this context, on whichever thread."""
 
         def counted_create() -> T:
-            if self.memory_limit is not None and nbytes > self.memory_limit - self.nbytes:
-                raise OverLimitError(
-                    f"{nbytes} more bytes would pass memory_limit={self.memory_limit} "
-                    f"({self.nbytes} are in use); close a prepared weight, or raise the limit"
-                )
+            self.check_room(nbytes)
             with self.current():
                 value = create()
             self.handles += 1
@@ -123,6 +119,13 @@ class Session:
                 release(value)
 
         return Handle(kind, counted_create, counted_release, parents)
+
+    def check_room(self, nbytes: int) -> None:
+        if self.memory_limit is not None and nbytes > self.memory_limit - self.nbytes:
+            raise OverLimitError(
+                f"{nbytes} more bytes would pass memory_limit={self.memory_limit} "
+                f"({self.nbytes} are in use); close a prepared weight, or raise the limit"
+            )
 
     def settle(self) -> None:
         """Wait for all launched work: aclrtMemcpy and aclrtMemset do not."""

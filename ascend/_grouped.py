@@ -43,12 +43,13 @@ class CardExperts(OnCard, Experts):
         self._w = [(group, self._place(w[group])) for group in runs(0, len(w), MOST_GROUPS)]
 
     def multiply(self, x: Array, offsets: Array) -> Array:
-        return self._by_rows(x, offsets, forward=True)
+        return self.by_rows(x, offsets, forward=True)
 
     def read(self) -> Array:
         return np.concatenate([w.numpy() for _, w in self._w])
 
-    def _by_rows(self, x: Array, offsets: Array, *, forward: bool) -> Array:
+    def by_rows(self, x: Array, offsets: Array, *, forward: bool) -> Array:
+        """Each row times its expert's w.T if `forward`, else times its w."""
         card = self._card
         out = np.zeros((len(x), self._shape[1 if forward else 2]), x.dtype)
         with card.working():
@@ -60,7 +61,7 @@ class CardExperts(OnCard, Experts):
                     card.fetch(y, out[rows])
         return out
 
-    def _weight_gradients(self, x: Array, grad: Array, offsets: Array) -> Array:
+    def weight_gradients(self, x: Array, grad: Array, offsets: Array) -> Array:
         card = self._card
         out = np.zeros(self._shape, np.float32)
         with card.working():
@@ -115,5 +116,5 @@ def backward(
     if x.dtype != np.float32 and not hasattr(card.lib, "aclnnGroupedMatmulAdd"):
         return None
     with card.working(), closing(CardExperts(card, operation, w)) as experts:
-        dinput = experts._by_rows(grad, offsets, forward=False)
-        return dinput, experts._weight_gradients(x, grad, offsets)
+        dinput = experts.by_rows(grad, offsets, forward=False)
+        return dinput, experts.weight_gradients(x, grad, offsets)

@@ -35,7 +35,7 @@ def _load(home: str) -> Library:
     for folder in folders:
         for name in _RUNTIMES:
             if runtime := _open(folder, name, failures):
-                if {"devlib", "stub"}.intersection(Path(runtime.path).parts[-4:]):
+                if _is_stub(runtime.path):
                     raise UnavailableError(f"{runtime.path} is a stub for linking; {STUB_REMEDY}")
                 objects = _Objects(folder, runtime)
                 return Library(get_ffi(), HEADER, runtime.path, objects.address_of)
@@ -65,7 +65,14 @@ def _open(folder: str, name: str, failures: list[str]) -> SharedObject | None:
 
 
 def _found_but_broken(name: str, error: OSError) -> bool:
-    return sys.platform == "linux" and not str(error).startswith(f"{name}: cannot open")
+    absent = re.search(rf"{re.escape(name)}: (cannot open|No such file)", str(error))  # glibc, musl
+    return sys.platform == "linux" and not absent
+
+
+def _is_stub(path: str) -> bool:
+    """Told by its folder, because a stub prints to stdout when it is called."""
+    folders = Path(path).parent.parts[-3:]
+    return "lib64" not in folders[-1:] and not {"devlib", "stub"}.isdisjoint(folders)
 
 
 def _already_loaded(name: str) -> SharedObject | None:

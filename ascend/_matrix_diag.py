@@ -30,12 +30,12 @@ def matrix_diag(
     carrier = by_name(_CARRIERS[x.dtype.itemsize])
     bits = np.ascontiguousarray(x[:, 0] if k[0] == k[1] else x).view(carrier)
     out = np.empty((len(x), *shape), carrier)
-    constants = [np.array(value, np.int32) for value in (k, *shape)]
+    sizes = {"k": k, "num_rows": shape[0], "num_cols": shape[1]}
+    constants = {name: np.array(value, np.int32) for name, value in sizes.items()}
     # aclop forbids one stream in several threads, so each call has its own.
-    with card.working(), ExitStack() as owned:
-        stream = owned.enter_context(Stream(card.context))
-        settings = [(card.place(owned, value), value) for value in constants]
-        fill = card.place(owned, padding.reshape(1).view(carrier).reshape(()))
+    with card.working(), Stream(card.context) as stream:
+        settings = [(card.stage(name, value), value) for name, value in constants.items()]
+        fill = card.stage("other", padding.reshape(1).view(carrier).reshape(()))
         for batch in card.blocks(0, len(x), bits[0].nbytes + out[0].nbytes):
             inputs = [(card.stage("a", bits[batch]), None), *settings, (fill, None)]
             y = card.result(out[batch].shape, carrier)

@@ -131,7 +131,8 @@ class MXWeight(CardWeight):
 
     def _load(self, b: Any) -> None:
         rows = b._rows_along(0)
-        self._nan_blocks = np.nonzero(rows.scales == _NAN_SCALE)
+        is_nan = rows.scales == _NAN_SCALE
+        self._nan_blocks, self._nan_columns = np.nonzero(is_nan), np.flatnonzero(is_nan.any(axis=1))
         self._codes, self._scales = (self._place(*part) for part in _mx_parts(rows))
 
     def _multiply(self, a: Any, out: Array) -> None:
@@ -144,7 +145,7 @@ class MXWeight(CardWeight):
             card.run(self._operation, *operands, False, True, _MX_GROUPS, y)
             card.fetch(y, out[rows])
         out[(whole.scales == _NAN_SCALE).any(axis=1)] = np.nan
-        out[:, np.unique(self._nan_blocks[0])] = np.nan
+        out[:, self._nan_columns] = np.nan
 
     def read(self) -> Any:
         k, per_byte = self._shape[0], _codes_per_byte(self._mode.b)
