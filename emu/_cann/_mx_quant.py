@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from emu._cann._elements import BLOCK, FP4, FP8, ceil_div, values_of
-from emu._cann._elements import E8M0 as SCALE_TYPE
+from emu._cann._elements import BLOCK, E8M0, FP4, FP8, ceil_div, values_of
 from emu._cann._platform import V9_1, Platform
 from emu._cann._status import need
 from emu._cann._tensors import (
@@ -48,28 +47,38 @@ def dynamic_mx_quant(
     need(rounding in modes, f"roundMode for {dtype} must be {' or '.join(modes)}")
     need(algorithm == 0 or (algorithm == 1 and dtype in FP8), f"scaleAlg cannot be {algorithm}")
     need(dtype in FP8 or x.shape[-1] % 2 == 0, "fp4 needs an even last axis")
-    length, pairs = x.shape[axis], ceil_div(x.shape[axis], 2 * block)
+    pairs = ceil_div(x.shape[axis], 2 * block)
     check_type("y", y, dtype)
     check_dense("y", y, x.shape)
-    check_type("mxscale", mxscale, SCALE_TYPE)
+    check_type("mxscale", mxscale, E8M0)
     check_dense("mxscale", mxscale, (*x.shape[:axis], pairs, *x.shape[axis + 1 :], 2))
     flushes = recent and algorithm == 0 and axis == x.rank - 1
 
     def run(kernel: Kernel) -> None:
         rows = np.moveaxis(kernel.floats(x), axis, -1)
-        blocks = np.zeros((*rows.shape[:-1], pairs, 2, block))
-        blocks.reshape(*rows.shape[:-1], -1)[..., :length] = rows
-        grid = values_of(dtype)
-        grid = grid[np.isfinite(grid) & ~np.signbit(grid)]
-        scales = _scales(np.abs(blocks).max(axis=-1), float(grid[-1]), algorithm)
-        scaled = blocks / values_of(SCALE_TYPE)[scales][..., None]
-        scaled[(scales == 255) | (flushes & (scales == 0))] = 0
-        codes = _nearest(scaled, grid, rounding) + np.signbit(scaled) * (8 if dtype in FP4 else 128)
-        codes = codes.astype(np.uint8).reshape(*rows.shape[:-1], -1)[..., :length]
+        codes, scales = encode(rows, dtype, block, algorithm, rounding, flushes)
         kernel.write(y, np.moveaxis(codes, -1, axis))
         kernel.write(mxscale, np.moveaxis(scales, -2, axis))
 
     return Job([y, mxscale], run)
+
+
+def encode(
+    rows: Array, dtype: str, block: int, algorithm: int, rounding: str, flushes: bool
+) -> tuple[Array, Array]:
+    """Codes (..., K) and scales (..., pairs, 2). `flushes` zeroes blocks with the least scale."""
+    *batch, length = rows.shape
+    pairs = ceil_div(length, 2 * block)
+    flat = np.zeros((*batch, pairs * 2 * block))
+    flat[..., :length] = rows
+    blocks, grid = flat.reshape(*batch, pairs, 2, block), values_of(dtype)
+    grid = grid[np.isfinite(grid) & ~np.signbit(grid)]
+    with np.errstate(all="ignore"):
+        scales = _scales(np.abs(blocks).max(axis=-1), float(grid[-1]), algorithm)
+        blocks /= values_of(E8M0)[scales][..., None]
+    blocks[(scales == 255) | (flushes & (scales == 0))] = 0
+    codes = _nearest(flat, grid, rounding) + np.signbit(flat) * (8 if dtype in FP4 else 128)
+    return codes[..., :length].astype(np.uint8), scales
 
 
 def _scales(peaks: Array, largest: float, algorithm: int) -> Array:
