@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,10 +130,9 @@ def wants_integers(options: Settings, out: Array | None) -> bool:
     return dtype is not None and dtype.kind in "iu" and options.out_scale is None
 
 
-def right(b: Operand, options: Settings, name: str = "b") -> tuple[Matrix, Right]:
-    """b after `compute`, and what later checks need to know of it."""
-    given = b.form
-    columns = b.shape[-1] if len(b.shape) > 1 else None
+def check_columns(shape: Shape, options: Settings, name: str) -> None:
+    """The options that have a value for each column must fit a weight of this shape."""
+    columns = shape[-1] if len(shape) > 1 else None
     for label in ("out_scale", "out_zero_point"):
         value = getattr(options, label)
         if value is not None and value.shape not in ((), (columns,)):
@@ -145,6 +143,12 @@ def right(b: Operand, options: Settings, name: str = "b") -> tuple[Matrix, Right
     bias = options.bias
     if bias is not None and columns is not None and bias.shape[-1:] not in ((), (1,), (columns,)):
         raise ValueError(f"bias of shape {bias.shape} does not fit {name}'s {columns} columns")
+
+
+def right(b: Operand, options: Settings, name: str = "b") -> tuple[Matrix, Right]:
+    """b after `compute`, and what later checks need to know of it."""
+    check_columns(b.shape, options, name)
+    given = b.form
     matrix = reduce(b.matrix, options.compute, name)
     wide = integer_range(given.type) and not given.codes
     largest = peak(matrix) if wide and isinstance(matrix, np.ndarray) else 255
@@ -190,7 +194,7 @@ def call(a: Operand, b: Right, options: Settings, shape: Shape, ending: Ending, 
     """The rest of the checks, which read the values of `a`."""
     matrix = reduce(a.matrix, options.compute, name)
     form = form_of(matrix)
-    if sum_type(form, b.form) == "int64" and math.prod(shape):
+    if sum_type(form, b.form) == "int64" and 0 not in shape:
         assert isinstance(matrix, np.ndarray)
         check_wide_sums(matrix, b.peak, ending.bias)
     return Call(matrix, need(form, b.form, options, ending), ending, shape)

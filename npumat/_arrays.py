@@ -12,7 +12,8 @@ import numpy as np
 
 from npumat._dtypes import Array, DType, by_name, integer_range, is_float, name_of
 
-_SMALL_BYTES = 2**26
+#: An array of up to this size is taken to fit.
+SMALL_BYTES = 2**26
 
 
 def as_array(x: Any, name: str) -> Array:
@@ -70,7 +71,7 @@ def _from_torch(torch: Any, tensor: Any, name: str) -> Array:
 def check_size(shape: tuple[int, ...], itemsize: int, what: str) -> None:
     """Refuse an array that cannot fit. Linux would grant it, and kill the process later."""
     size = math.prod(shape) * itemsize
-    if size > _SMALL_BYTES and size > _machine_bytes():
+    if size > SMALL_BYTES and size > _machine_bytes():
         raise TooLargeError(
             f"{what} of shape {shape} is too large: it needs {size / 2**30:,.1f} GiB, "
             f"and this machine has {_machine_bytes() / 2**30:,.1f} GiB of memory"

@@ -1,4 +1,4 @@
-"""strategy="autotune": times a device's routes on the caller's own operands, once for each shape."""
+"""strategy="autotune": times a device's routes on the caller's operands, once for each shape."""
 
 from __future__ import annotations
 

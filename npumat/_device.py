@@ -36,7 +36,7 @@ class Device(Closing):
         #: What each first-use check found wrong; "" for nothing.
         self._verdicts: dict[Hashable, str] = {}
         #: The winners of autotune.
-        self._tuned: dict[Hashable, Route] = {}
+        self._tuned: dict[tuple[Any, Need, int], Route] = {}
         #: Modes that take two small plain matrices as they are.
         self._shortcuts: dict[Hashable, Any] = {}
 

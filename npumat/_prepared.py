@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from npumat import _arguments as arguments
+from npumat import _shortcut as shortcut
 from npumat._device import Device
-from npumat._dtypes import Array, by_name, name_of
+from npumat._dtypes import Array, DType, by_name, name_of
 from npumat._errors import UnsupportedError
 from npumat._evaluate import evaluate
 from npumat._handles import Closing
@@ -58,6 +59,7 @@ class Prepared(Closing):
         self._options = options
         self._request = device if device is None or isinstance(device, str) else choice
         self._integers = integers
+        self._repeats: dict[DType, Callable[[Array], Array | None] | None] = {}
         a_given, a_form = arguments.likely_partner(right, options)
         k, requantized = shape_of(matrix)[-1], options.out_scale is not None
         dtype = choose_dtype(a_given, right.given, k, options.bias, options.out_dtype, requantized)
@@ -79,6 +81,10 @@ class Prepared(Closing):
 
     def __call__(self, a: Any, out: Array | None = None) -> Array:
         products, right, options = self._open(), self._right, self._options
+        if out is None and type(a) is np.ndarray and (repeat := self._repeats.get(a.dtype)):
+            result = repeat(a)
+            if result is not None:
+                return result
         place = None if out is None else arguments.target(out)
         integers = self._integers or (
             place is not None and arguments.wants_integers(options, place)
@@ -87,9 +93,12 @@ class Prepared(Closing):
         shape, ending = arguments.check_result(left, right.shape, right.given, options, place)
         call = arguments.call(left, right, options, shape, ending, "a")
         try:
-            return deliver(evaluate(self._device, products, right.shape, call, place), out)
+            result = evaluate(self._device, products, right.shape, call, place)
         except UnsupportedError as error:
             raise UnsupportedError(f"the weight is prepared on {self._device}: {error}") from None
+        if out is None and call.a is a and len(right.shape) == 2 and a.dtype not in self._repeats:
+            self._repeats[a.dtype] = shortcut.repeater(products[0], call)
+        return deliver(result, out)
 
     def __rmatmul__(self, a: Any) -> Array:
         return self(a)
@@ -97,6 +106,7 @@ class Prepared(Closing):
     def close(self) -> None:
         """Free the weight. Harmless when repeated."""
         products, self._products = self._products, None
+        self._repeats = {}
         for product in products or ():
             product.close()
 

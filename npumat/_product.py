@@ -111,6 +111,8 @@ class KeptProduct(Product):
         self._read_back: Callable[[], Matrix] | None = None
         self._closed = False
         self._used = False
+        #: The route that served each need, unless the values of `a` could change the choice.
+        self.served: dict[Need, Route] = {}
         if math.prod(shape_of(b)) == 0:
             self._source = b if isinstance(b, Rows) else b.copy()
             next(device._sound_routes(need))
@@ -122,6 +124,20 @@ class KeptProduct(Product):
         read_back = self._read_back
         return read_back() if source is None and read_back else super().source()
 
+    def attempt(self, a: Matrix | None, need: Need, use: Callable[[Route], T]) -> T:
+        if a is None or need.strategy == "autotune":
+            return super().attempt(a, need, use)
+        if route := self.served.get(need):
+            return use(route)
+
+        def remember(route: Route) -> T:
+            result = use(route)
+            if route.a != "terms":
+                self.served[need] = route
+            return result
+
+        return super().attempt(a, need, remember)
+
     def _factors(self, route: Route) -> list[Factor]:
         loaded = self._loaded.get(_key(route))
         if loaded is None:
@@ -130,6 +146,14 @@ class KeptProduct(Product):
                 self.settle([route])
         self._used = True
         return loaded.factors
+
+    def whole(self, route: Route) -> Resident | None:
+        """The one matrix that is all of B on this route, if it is loaded."""
+        loaded = self._loaded.get(_key(route))
+        if loaded is None or len(loaded.factors) != 1:
+            return None
+        plain = loaded.factors[0].scales is None and loaded.factors[0].offsets is None
+        return loaded.residents[0] if plain else None
 
     def _load(self, route: Route) -> _Loaded:
         guard, backend = self.device._guard, self.device._backend

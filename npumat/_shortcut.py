@@ -5,17 +5,21 @@ A shortcut only repeats what the general path would decide; in any doubt it decl
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from npumat._arguments import Call
+from npumat._arrays import SMALL_BYTES
 from npumat._device import Device
 from npumat._dtypes import Array, DType, by_name, name_of
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
+from npumat._lowering.finish import finish
 from npumat._lowering.forms import Form, result_type
 from npumat._lowering.routes import Need
-from npumat._product import once
+from npumat._product import KeptProduct, once
 from npumat._registry import Choice, first_present
 from npumat.backend import Mode
 
@@ -47,6 +51,28 @@ def matmul(a: Any, b: Any, choice: Choice) -> Array | None:
     except UnsupportedError:
         return None
     return out
+
+
+def repeater(product: KeptProduct, call: Call) -> Callable[[Array], Array | None] | None:
+    """A quick way to repeat a prepared call that succeeded, for matrices of its `a`'s dtype."""
+    route, ending = product.served.get(call.need), call.ending
+    resident = product.whole(route) if route else None
+    if route is None or resident is None or route.a not in ("same", "widen"):
+        return None
+    if route.mode.c == "int64" or (ending.bias is not None and ending.bias.ndim > 1):
+        return None  # their checks read the values or the shape of each `a`
+    k, n, a_dtype, c_dtype = product.k, product.n, by_name(route.mode.a), by_name(route.mode.c)
+    most_rows = SMALL_BYTES // (16 * max(k, n))
+    finished = ending.dtype == c_dtype and ending.bias is None
+
+    def repeat(a: Array) -> Array | None:
+        if a.ndim != 2 or a.shape[1] != k or not 0 < len(a) <= most_rows or not a.flags.aligned:
+            return None
+        sums = np.empty((len(a), n), c_dtype)
+        resident.multiply(a if a.dtype is a_dtype else convert(a, a_dtype), sums)
+        return sums if finished else finish(sums, ending, None)
+
+    return repeat
 
 
 def _checked_once(backend: Any, mode: Mode, a: Array, b: Array, out: Array) -> None:

@@ -108,10 +108,10 @@ def test_a_fault_between_opening_and_closing(device, runtime, fault):
 
 def test_success_with_zeros_is_caught_at_first_use(device, runtime):
     runtime.faults.zeros = True
-    with pytest.warns(RuntimeWarning, match="float16 x float16.*wrong numbers") as caught:
+    with pytest.warns(RuntimeWarning, match="wrong numbers") as caught:
         plan = nm.explain(A, B, device=[device, "emu"])
     assert (plan.device, list(plan.skipped)) == ("emu", [device.name])
-    assert device.name in str(caught[0].message)
+    assert str(caught[0].message).startswith(f"{device}: float16 x float16")
     with pytest.raises(nm.UnsupportedError, match="first-use check"):
         nm.matmul(A, B, device=device)
 

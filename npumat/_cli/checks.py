@@ -1,0 +1,110 @@
+"""What `npumat selftest` runs on a device, inside a child process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import npumat
+from npumat import _first_use as first_use
+from npumat._dtypes import Array, by_name, is_float
+from npumat._guard import Guard
+from npumat.backend import Mode
+from npumat.testing import assert_product
+
+#: Ragged, one row, and large enough for several tiles on every device.
+SHAPES = ((1, 33, 7), (17, 192, 130), (70, 1056, 96))
+_OPERATIONS = {
+    "grouped": first_use.check_experts,
+    "grouped backward": first_use.check_backward,
+    "cross": first_use.check_cross,
+    "matrix_diag": first_use.check_matrix_diag,
+}
+Result = dict[str, Any]
+
+
+def device_names() -> list[str]:
+    return [device.name for device in npumat.devices()]
+
+
+def run_checks(name: str, start: int) -> Iterator[Result]:
+    """First the device's facts and the names of its checks; then their results from `start` on."""
+    try:
+        device = npumat.device(name)
+    except npumat.Error as error:
+        yield {"unavailable": str(error)}
+        return
+    guard = device._guard
+    checks: dict[str, Callable[[], Result]] = {
+        str(mode): partial(_check_mode, guard, mode) for mode in device._modes
+    }
+    for operation, check in _OPERATIONS.items():
+        for dtype in ("float16", "float32"):
+            checks[f"{operation} in {dtype}"] = partial(_check_operation, guard, check, dtype)
+    facts = {**guard.call(guard.backend.describe), "emulated": device.emulated}
+    yield {"facts": facts, "checks": list(checks)}
+    for run in list(checks.values())[start:]:
+        try:
+            yield run()
+        except npumat.Error as error:
+            yield {"status": "error", "detail": str(error)}
+
+
+def _check_operation(guard: Guard, check: Callable[..., bool], dtype: str) -> Result:
+    try:
+        right = check(guard, by_name(dtype))
+    except npumat.UnsupportedError:
+        return {"status": "absent"}
+    return {"status": "pass"} if right else {"status": "wrong", "detail": "differs from NumPy"}
+
+
+def _check_mode(guard: Guard, mode: Mode) -> Result:
+    verdicts = {
+        shape: first_use.check_product(guard, mode, *shape) for shape in guard.backend.check_shapes
+    }
+    for shape in SHAPES:
+        with suppress(npumat.UnsupportedError):  # the lowering takes another route for such a shape
+            verdicts[shape] = first_use.check_product(guard, mode, *shape)
+    if wrong := ["x".join(map(str, shape)) for shape, right in verdicts.items() if not right]:
+        return {"status": "wrong", "detail": f"differs from NumPy at {', '.join(wrong)}"}
+    if not (is_float(mode.a) and is_float(mode.b) and mode.c == "float32"):
+        return {"status": "pass"}
+
+    def multiply(a: Any, b: Any) -> Array:
+        return first_use.multiply(guard, mode, _exactly(a, mode.a), _exactly(b, mode.b))
+
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((4, 4096)), rng.standard_normal((4096, 32))
+    a, b = _exactly(a, mode.a).astype(np.float64), _exactly(b, mode.b).astype(np.float64)
+    c = multiply(a, b)
+    try:
+        assert_product(c, _exactly(a, mode.a), _exactly(b, mode.b))
+    except AssertionError as error:
+        return {"status": "wrong", "detail": f"on fractions, {error}"}
+    measured = {
+        "subnormals": _subnormals(multiply, mode.a),
+        "rounding": _rounding(multiply),
+        # At K=4096, in units of 2^-24 of the sum of the terms' sizes.
+        "summation_error": round(float(np.max(abs(c - a @ b) / (abs(a) @ abs(b)))) * 2**24, 2),
+    }
+    return {"status": "pass", "measured": measured}
+
+
+def _exactly(values: Any, type_name: str) -> Array:
+    return np.asarray(values, np.float64).astype(by_name(type_name))
+
+
+def _subnormals(multiply: Callable[[Any, Any], Array], type_name: str) -> str:
+    tiny = 2.0**-20 if type_name == "float16" else 2.0**-130
+    return "kept" if multiply([[tiny]], [[1024]])[0, 0] == tiny * 1024 else "flushed"
+
+
+def _rounding(multiply: Callable[[Any, Any], Array]) -> str:
+    """How 2^24 + 1 and 2^24 + 3, each halfway between two float32 values, come out."""
+    sums = multiply([[4096, 1], [4096, 3]], [[4096], [1]])[:, 0].astype(np.float64) - 2**24
+    known = {(0, 4): "ties to even", (0, 2): "towards zero", (2, 4): "away from zero"}
+    return known.get(tuple(sums.tolist()), f"other ({sums.tolist()})")

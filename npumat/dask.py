@@ -1,0 +1,244 @@
+"""One weight over several boards, through a Dask cluster. Needs the `dask` extra."""
+
+from __future__ import annotations
+
+import math
+import threading
+import uuid
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+import npumat
+from npumat import _arguments as arguments
+from npumat._dtypes import Array
+from npumat._handles import Closing
+from npumat._lowering.batches import flatten, take
+from npumat._lowering.forms import Matrix, shape_of
+from npumat._matmul import deliver
+from npumat._product import public
+
+try:
+    import distributed
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "npumat.dask needs Dask; install npumat's `dask` extra", name="distributed"
+    ) from error
+
+__all__ = ["Distributed", "prepare"]
+
+_PATIENCE_SECONDS = 30
+_POLL_SECONDS = 0.25
+_MOST_ATTEMPTS = 4
+_ROWS_PER_TASK = 4096
+
+# On a worker: the parts that are prepared on its device.
+_parts: dict[str, npumat.Prepared] = {}
+
+
+def prepare(
+    b: Any,
+    *,
+    client: Any = None,
+    split: str = "columns",
+    bias: Any = None,
+    out_dtype: Any = None,
+    compute: str | None = None,
+    strategy: str = "auto",
+    device: Any = None,
+    out_scale: Any = None,
+    out_zero_point: Any = None,
+) -> Distributed:
+    """Prepare `b` [K,N] on the workers of `client` (by default the current one).
+
+    With split="columns" each worker holds a share of b's columns; with split="rows" each holds
+    all of b, and gets a share of each call's rows. `device` is opened on each worker, so by
+    default a worker's own NPUMAT_DEVICE decides. The other options are `npumat.prepare`'s.
+    """
+    if split not in ("columns", "rows"):
+        raise ValueError(f'split must be "columns" or "rows", not {split!r}')
+    options = arguments.settings(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
+    return Distributed(b, client or distributed.default_client(), split, options, device)
+
+
+class Distributed(Closing):
+    """A weight on a cluster: `layer(a)` or `a @ layer`.
+
+    The client keeps a copy of b, from which a lost worker's share is prepared on another.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(
+        self, b: Any, client: Any, split: str, options: arguments.Settings, device: Any
+    ) -> None:
+        self._integers = arguments.wants_integers(options, None)
+        weight = arguments.operand(b, "b", transposed=True, integers=self._integers)
+        if len(weight.shape) != 2:
+            raise ValueError(f"b must be a matrix, not of shape {weight.shape}")
+        if options.bias is not None and options.bias.ndim > 1:
+            raise ValueError(f"bias must be a scalar or a vector, not {options.bias.shape}")
+        arguments.check_columns(weight.shape, options, "b")
+        self.shape = weight.shape
+        self._client, self._options, self._device = client, options, device
+        self._form, self._by_rows = weight.form, split == "rows"
+        matrix = weight.matrix
+        self._matrix: Matrix | None = matrix.copy() if isinstance(matrix, np.ndarray) else matrix
+        self._lock = threading.Lock()
+        count, n = len(self._workers()), self.shape[1]
+        self._columns = [slice(0, n)] * count if self._by_rows else _shares(n, count)
+        token = uuid.uuid4().hex  # equal parts share a name, so no worker holds one twice
+        self._names = [f"{token}-{columns.start}" for columns in self._columns]
+        self._homes: list[str | None] = [None] * len(self._columns)
+        try:
+            self._run([])
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def workers(self) -> list[str]:
+        """The address of the worker that holds each part."""
+        return [home for home in self._homes if home]
+
+    def __call__(self, a: Any) -> Array:
+        left = arguments.operand(a, "a", integers=self._integers)
+        shape, ending = arguments.check_result(left, self.shape, self._form, self._options, None)
+        rows = flatten(left.matrix)
+        m = shape_of(rows)[0]
+        jobs = list(self._jobs(m))
+        results = self._run([(part, public(take(rows, block))) for part, block in jobs])
+        out = np.empty((m, self.shape[1]), ending.dtype)
+        for (part, block), result in zip(jobs, results, strict=True):
+            out[block, self._columns[part]] = result
+        return deliver(out.reshape(shape), None)
+
+    def __rmatmul__(self, a: Any) -> Array:
+        return self(a)
+
+    def close(self) -> None:
+        """Free the parts on the workers. Harmless when repeated."""
+        matrix, self._matrix = self._matrix, None
+        if matrix is not None and self._client.status == "running":
+            self._client.run(_forget, self._names, on_error="ignore")
+
+    def __del__(self) -> None:
+        if getattr(self, "_homes", None) and self._matrix is not None:
+            # A finaliser may run on the client's own event loop, which `close` waits for.
+            threading.Thread(target=self.close, daemon=True).start()
+
+    def _jobs(self, m: int) -> Iterator[tuple[int, slice]]:
+        parts, blocks = len(self._columns), math.ceil(m / _ROWS_PER_TASK)
+        if self._by_rows:
+            return ((i % parts, rows) for i, rows in enumerate(_shares(m, max(blocks, parts))))
+        return ((part, rows) for rows in _shares(m, blocks) for part in range(parts))
+
+    def _run(self, jobs: list[tuple[int, Any]]) -> list[Array]:
+        """Each job's product. A job whose worker is lost is tried again where its part goes next."""
+        results: dict[int, Array] = {}
+        for _ in range(_MOST_ATTEMPTS):
+            with self._lock:
+                homes = self._place()
+            left = [i for i, (part, _) in enumerate(jobs) if i not in results and homes[part]]
+            tasks = [(homes[jobs[i][0]], self._names[jobs[i][0]], jobs[i][1]) for i in left]
+            for i, result in zip(left, self._gather(_multiply, tasks), strict=True):
+                if result is None:
+                    self._homes[jobs[i][0]] = None
+                else:
+                    results[i] = result
+            if len(results) == len(jobs) and all(homes):
+                return [results[i] for i in range(len(jobs))]
+        raise npumat.UnavailableError(f"workers were lost {_MOST_ATTEMPTS} times in one call")
+
+    def _place(self) -> list[str | None]:
+        """Prepare each part that has no live worker, on the worker that holds the fewest."""
+        matrix = self._matrix
+        if matrix is None:
+            raise ValueError("the prepared weight is closed")
+        workers = self._workers()
+        homes = [home if home in workers else None for home in self._homes]
+        homeless = [part for part, home in enumerate(homes) if home is None]
+        tasks = []
+        for part in homeless:
+            homes[part] = home = min(workers, key=homes.count)
+            columns = self._columns[part]
+            share = public(take(matrix, columns)).T
+            tasks.append((home, self._names[part], share, self._keywords(columns)))
+        for part, done in zip(homeless, self._gather(_prepare, tasks), strict=True):
+            homes[part] = homes[part] if done else None
+        self._homes = list(homes)
+        return homes
+
+    def _keywords(self, columns: slice) -> dict[str, Any]:
+        def cut(value: Any) -> Any:
+            wide = isinstance(value, np.ndarray) and value.shape == self.shape[1:]
+            return value[columns] if wide else value
+
+        return {k: cut(v) for k, v in self._options._asdict().items()} | {"device": self._device}
+
+    def _workers(self) -> list[str]:
+        if not self._client.nthreads():
+            try:
+                self._client.wait_for_workers(1, timeout=_PATIENCE_SECONDS)
+            except TimeoutError:
+                raise npumat.UnavailableError("the cluster has no worker") from None
+        return sorted(self._client.nthreads())
+
+    def _gather(self, function: Any, tasks: list[tuple[Any, ...]]) -> list[Any]:
+        """Run each (worker, *arguments) there. None stands for one whose worker was lost."""
+        futures = [
+            self._client.submit(function, _Parcel(rest), workers=[home], pure=False)
+            for home, *rest in tasks
+        ]
+        try:
+            return [
+                self._result(future, task[0]) for future, task in zip(futures, tasks, strict=True)
+            ]
+        finally:
+            for future in futures:
+                future.release()
+
+    def _result(self, future: Any, home: str) -> Any:
+        # Dask would wait for ever for a pinned task whose worker has gone.
+        while True:
+            try:
+                return future.result(timeout=_POLL_SECONDS)
+            except distributed.TimeoutError:
+                if home not in self._client.nthreads():
+                    return None
+            except distributed.KilledWorker:
+                return None
+
+
+class _Parcel:
+    """Arguments that Dask must not look into."""
+
+    def __init__(self, contents: list[Any]) -> None:
+        self.contents = contents
+
+
+def _shares(total: int, parts: int) -> list[slice]:
+    """At most `parts` non-empty slices of nearly equal length (one, if `total` is 0)."""
+    parts = max(1, min(parts, total))
+    return [slice(*ends) for ends in pairwise(total * i // parts for i in range(parts + 1))]
+
+
+def _prepare(parcel: _Parcel) -> bool:
+    name, b, keywords = parcel.contents
+    if name not in _parts:
+        _parts[name] = npumat.prepare(b, **keywords)
+    return True
+
+
+def _multiply(parcel: _Parcel) -> Array | None:
+    name, a = parcel.contents
+    layer = _parts.get(name)  # a worker that restarted at the same address has none
+    return None if layer is None else layer(a)
+
+
+def _forget(names: list[str]) -> None:
+    for name in names:
+        if (layer := _parts.pop(name, None)) is not None:
+            layer.close()

@@ -1,0 +1,50 @@
+import json
+
+from tests.support import run_python
+
+
+def selftest(*arguments, **environment):
+    return run_python("-m", "npumat", "selftest", *arguments, check=False, **environment)
+
+
+def test_sound_devices_pass_and_are_measured():
+    done = selftest("--device", "emu,emu:rk3588,emu:bmg,emu:ascend910b4,emu:ascend950", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["passed"], len(report["devices"])) == (0, True, 5), done.stdout
+    for device in report["devices"]:
+        half = next(
+            c for c in device["checks"] if c["check"].startswith("float16 x float16 -> float32")
+        )
+        assert half["measured"]["subnormals"] == "kept"
+        assert half["measured"]["rounding"] == "ties to even"
+        assert 0 < half["measured"]["summation_error"] < 50
+
+
+def test_zeros_fail_and_name_the_mode():
+    done = selftest("--device", "emu:rk3588", NPUMAT_FAULTS="zeros")
+    assert done.returncode == 1
+    assert "FAIL  int8 x int8 -> int32" in done.stdout
+    assert " pass " not in done.stdout
+
+
+def test_flushed_subnormals_are_reported_but_pass():
+    done = selftest("--device", "emu:rk3566", NPUMAT_FAULTS="flush_subnormals")
+    assert (done.returncode, "subnormals flushed" in done.stdout) == (0, True), done.stdout
+
+
+def test_it_carries_on_after_a_crash():
+    faults = "crash=1,function=aclnnLinalgCross"
+    done = selftest("--device", "emu:ascend950", "--json", NPUMAT_FAULTS=faults)
+    checks = json.loads(done.stdout)["devices"][0]["checks"]
+    failed = [(check["check"], check["detail"]) for check in checks if check["status"] != "pass"]
+    crash = "crashed with SIGSEGV"
+    assert failed == [("cross in float16", crash), ("cross in float32", crash)]
+    assert done.returncode == 1
+
+
+def test_an_absent_or_unknown_device():
+    absent = selftest("--device", "rknpu", NPUMAT_RKNN_LIBRARY="/nonexistent.so")
+    assert (absent.returncode, "/nonexistent.so" in absent.stdout) == (1, True)
+    unknown = selftest("--device", "tpu")
+    assert (unknown.returncode, unknown.stderr.count("\n")) == (2, 1)
+    assert "'tpu' is unknown" in unknown.stderr
