@@ -59,7 +59,7 @@ class LevelZeroBackend(Backend):
             self._check_room(planned, self._weight_bytes, max(self._needs, default=0))
             if session.nbytes + planned.nbytes > self._limit:
                 session.trim()
-        session.module(planned.program)
+        session.build(planned.program)
         reuse = not keep and self._limit is None
         weight = GpuWeight(session, planned, self._seconds, self._room, self._count, reuse=reuse)
         try:

@@ -58,7 +58,7 @@ class CommandList(Owner):
         self._pending = _Pending(lib)
         ordinal = _compute_ordinal(context)
         if not (hasattr(lib, "zeCommandListHostSynchronize") and self._open_waitable(ordinal)):
-            # Before API 1.6 a list cannot be waited for, so each command does its own waiting.
+            # With old software a list cannot be waited for, so each command does its own waiting.
             self._pending.asynchronous = False
             self._open(ordinal, lib.ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS)
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from levelzero._capi import check, new_struct
+from levelzero._discovery import discover, resolve
 from levelzero._spirv import read_interface
 from npumat._dtypes import Array
-from npumat._errors import DeviceError
+from npumat._errors import DeviceError, UnavailableError
 from npumat._handles import Closing, Handle
 from npumat._library import Library
 
@@ -66,6 +67,15 @@ class Context(Owner):
             lambda: created(lib, "zeContextCreate", "ze_context_handle_t", driver, description),
             releaser(lib, "zeContextDestroy"),
         )
+
+    @classmethod
+    def open(cls, device: str = "levelzero:0", *, library: Library | None = None) -> Context:
+        """A context for the GPU that `probe` lists under this name."""
+        lib = resolve(library)
+        gpus = {each.record.device: each for each in discover(lib) if each.record.kind == "gpu"}
+        if device not in gpus:
+            raise UnavailableError(f"there is no GPU {device!r}; Level Zero has {list(gpus)}")
+        return cls(lib, gpus[device].driver, gpus[device].device)
 
 
 class Memory(Owner):

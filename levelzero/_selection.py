@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from levelzero._kernels import PROGRAMS, Program
 from levelzero._records import DeviceInfo
 
@@ -12,6 +14,8 @@ def select(record: DeviceInfo) -> list[Program]:
 
 
 def _runs(record: DeviceInfo, program: Program) -> bool:
+    if prod(program.launch(1, 1).group_size) > record.max_total_group_size:
+        return False
     if program.layout == "quads":
         return bool(record.dp4a)
     if not program.width:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from levelzero._commands import CommandList
@@ -18,6 +17,19 @@ T = TypeVar("T", bound=Owner)
 
 #: The memory of a weight that was used once is kept for the next, up to this size.
 _LARGEST_SPARE = 2**26
+_PERMANENT = {
+    "zeModuleCreate": (
+        "DEPENDENCY_UNAVAILABLE",
+        "MODULE_BUILD_FAILURE",
+        "MODULE_LINK_FAILURE",
+        "UNSUPPORTED_FEATURE",
+    ),
+    "zeKernelCreate": (
+        "INVALID_GROUP_SIZE_DIMENSION",
+        "INVALID_KERNEL_NAME",
+        "INVALID_MODULE_UNLINKED",
+    ),
+}
 
 
 class Workspace(NamedTuple):
@@ -37,9 +49,11 @@ class Session:
         #: How many allocations a workspace has.
         self.copies = 1 if integrated else 2
         self._owned: dict[Owner, None] = {}  # oldest first
-        self._modules: dict[Program, Module] = {}
+        self._context: Context | None = None
+        self._commands: CommandList | None = None
+        self.modules: dict[Program, Module] = {}
         self._refusals: dict[Program, str] = {}
-        self._kernels: dict[str, Kernel] = {}
+        self.kernels: dict[str, Kernel] = {}
         self._workspace: Workspace | None = None
         self._spare: Memory | None = None
         self.nbytes = 0
@@ -48,13 +62,11 @@ class Session:
     def handles(self) -> int:
         return len(self._owned)
 
-    @cached_property
+    @property
     def context(self) -> Context:
-        return self._own(Context(*self._arguments))
-
-    @cached_property
-    def _commands(self) -> CommandList:
-        return self._own(CommandList(self.context))
+        if self._context is None:
+            self._context = self._own(Context(*self._arguments))
+        return self._context
 
     def _own(self, made: T) -> T:
         self._owned[made] = None
@@ -72,6 +84,8 @@ class Session:
     @contextmanager
     def commands(self) -> Iterator[CommandList]:
         """The command list, idle before and after the block."""
+        if self._commands is None:
+            self._commands = self._own(CommandList(self.context))
         commands = self._commands
         commands.synchronize()  # a call only if the last wait failed
         try:
@@ -82,35 +96,31 @@ class Session:
                 commands.synchronize()
             raise
 
-    def module(self, program: Program) -> Module:
-        if program not in self._modules and program not in self._refusals:
+    def build(self, program: Program) -> None:
+        """Put its entry points in `kernels`; UnsupportedError if the driver never will."""
+        if program not in self._refusals:
             try:
-                self._modules[program] = self._own(Module(self.context, program.path.read_bytes()))
+                self._build(program)
+                return
             except DeviceError as error:
                 self._refusals[program] = self._permanent(program, error)
-        if program in self._refusals:
-            raise UnsupportedError(self._refusals[program])
-        return self._modules[program]
+        raise UnsupportedError(self._refusals[program])
+
+    def _build(self, program: Program) -> None:
+        if program not in self.modules:
+            self.modules[program] = self._own(Module(self.context, program.path.read_bytes()))
+        for entry in self.modules[program].kernels:
+            if entry not in self.kernels:
+                self.kernels[entry] = self._own(Kernel(self.modules[program], entry))
 
     def _permanent(self, program: Program, error: DeviceError) -> str:
         """Why a build can never succeed. Raises `error` if another attempt might."""
-        lib = self._lib
-        if error.function != "zeModuleCreate":
+        names = _PERMANENT.get(error.function, ())
+        if error.code not in [getattr(self._lib, f"ZE_RESULT_ERROR_{name}") for name in names]:
             raise error
-        if error.code == lib.ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE:
+        if error.code == self._lib.ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE:
             return f"the driver has no compiler; install Intel's libigc ({error})"
-        if error.code in (
-            lib.ZE_RESULT_ERROR_MODULE_BUILD_FAILURE,
-            lib.ZE_RESULT_ERROR_MODULE_LINK_FAILURE,
-            lib.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
-        ):
-            return f"the driver cannot build {program.name}: {error}"
-        raise error
-
-    def kernel(self, program: Program, entry: str) -> Kernel:
-        if entry not in self._kernels:
-            self._kernels[entry] = self._own(Kernel(self.module(program), entry))
-        return self._kernels[entry]
+        return f"the driver cannot build {program.name}: {error}"
 
     def allocate(self, nbytes: int, *, reuse: bool = False) -> Memory:
         if reuse and self._spare is not None and self._spare.nbytes >= nbytes:

@@ -80,7 +80,7 @@ class GpuWeight(Weight):
         host, view, device = workspace
         for panel in self._panels:
             launch = plan.program.launch(m, panel.n)
-            kernel = self._session.kernel(plan.program, launch.entry)
+            kernel = self._session.kernels[launch.entry]
             b, *more = map(panel.memory.at, panel.offsets)
             arguments: list[Any] = [device, b, device.at(c_offset), m, plan.k, panel.n]
             if self._like is not None:

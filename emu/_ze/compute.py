@@ -70,10 +70,7 @@ class ComputeRuntime(ObjectRuntime):
         return self._destroy(commands, "command list")
 
     def zeCommandListHostSynchronize(self, commands: Any, timeout: int) -> int:
-        queue = self._find(commands, "command list").state
-        if self.release.api < (1, 6):  # the loader has the function, but the driver is older
-            raise self.refusal("UNSUPPORTED_FEATURE")
-        queue.drain()
+        self._find(commands, "command list").state.drain()
         return 0
 
     def zeCommandListAppendBarrier(self, commands: Any, *events: Any) -> int:

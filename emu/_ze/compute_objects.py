@@ -10,7 +10,7 @@ from typing import Any
 
 from emu._faults import Faults
 from emu._runtime import Misuse
-from emu._ze.compute_memory import AddressSpace
+from emu._ze.compute_memory import AddressSpace, Allocation
 from emu._ze.compute_queue import Command, Queue
 from emu._ze.compute_spirv import POINTER, Entry, read_entries
 from emu._ze.discovery import NPU, DiscoveryRuntime
@@ -54,7 +54,8 @@ class ObjectRuntime(DiscoveryRuntime):
 
     def live(self) -> dict[str, int]:
         with self._lock:
-            held = [*self._objects.values(), *self._memory.allocations.values()]
+            held: list[Object | Allocation] = [*self._objects.values()]
+            held += self._memory.allocations.values()
         return dict(Counter(each.kind for each in held))
 
     def _make(self, out: Any, kind: str, parent: Object | None, state: Any) -> int:

@@ -8,6 +8,7 @@
 #define JOIN(x, y) JOIN_(x, y)
 #define UNROLL __attribute__((opencl_unroll_hint))
 #define INLINE static inline __attribute__((always_inline))
+#define EIGHT(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #define BLOCKS(count, size) (((count) + (size) - 1) / (size))
 
 #ifdef TYPE_int8

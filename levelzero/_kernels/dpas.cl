@@ -56,7 +56,6 @@ typedef uint b_t;
 #define SUB_GROUPS 4
 
 #define LANE get_sub_group_local_id()
-#define EIGHT(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 
 // Past the last row or column the loads repeat it, and those sums are never stored. Past the end of
 // K they give zeros, or for int4 a finite B beside a zero A.

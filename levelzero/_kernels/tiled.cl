@@ -1,4 +1,4 @@
-// The kernels that need no sub-groups: tiles in local memory, summed in float or int.
+// The kernels for every GPU: tiles in local memory, summed in float or int.
 //
 // LAYOUT_plain  A and B are row-major and unpadded.
 // LAYOUT_quads  int8, four of K to a word: A is [m][k/4], B is [k/4][n]. Compiles to DP4A.
@@ -55,51 +55,57 @@ INLINE sum_t load_a(PARAMETERS, uint row, uint at) {
     return at < DEPTH ? ITEM(a, min(row, m - 1) * DEPTH + at) : 0;
 }
 
-INLINE void load_b(PARAMETERS, uint start, uint column, sum_t run[RUN]) {
+INLINE sum8_t load_b(PARAMETERS, uint start, uint column) {
     column = min(column, n - 1);
 #ifdef LAYOUT_int4
     uint first = min(start, k - 1), shared = first / group * n + column;
     uint word = b[first / 8 * n + column];
-    UNROLL for (uint i = 0; i < RUN; i++)
-        run[i] = start + i < k ? code_minus_zero(word, i, zeros[shared]) * scales[shared] : 0;
+    int zero = zeros[shared];
+    float scale = scales[shared];
+#define B_ITEM(i) (start + i < k ? code_minus_zero(word, i, zero) * scale : 0)
 #else
-    UNROLL for (uint i = 0; i < RUN; i++)
-        run[i] = start + i < DEPTH ? ITEM(b, (start + i) * n + column) : 0;
+#define B_ITEM(i) (start + i < DEPTH ? ITEM(b, (start + i) * n + column) : 0)
 #endif
+    return (sum8_t)(EIGHT(B_ITEM));
 }
 
-#define SIDE 16                // work items along each side of a group
-#define EACH 4                 // rows and columns of one work item
-#define TILE (SIDE * EACH)
+INLINE void store(PARAMETERS, uint row, uint column, sum_t sum) {
+    if (row < m && column < n) c[row * n + column] = sum;
+}
+
+#define SIDE 16  // work items along each side of a group; each has 4 x 4 sums
+#define TILE (SIDE * 4)
 #define TILE_DEPTH (SIDE * SIDE * RUN / TILE)
+
+// Not loops: older compilers may leave those rolled, and then keep the sums in memory.
+#define EACH_IN_ROW(f, i) f(i, 0), f(i, 1), f(i, 2), f(i, 3)
+#define EACH_SUM(f) EACH_IN_ROW(f, 0), EACH_IN_ROW(f, 1), EACH_IN_ROW(f, 2), EACH_IN_ROW(f, 3)
 
 __attribute__((reqd_work_group_size(SIDE, SIDE, 1))) kernel void NAME(PARAMETERS) {
     local sum_t a_tile[TILE][TILE_DEPTH], b_tile[TILE_DEPTH][TILE];
     uint x = get_local_id(0), y = get_local_id(1), id = y * SIDE + x;
     uint left = get_group_id(0) * TILE, top = get_group_id(1) * TILE;
-    sum_t sums[EACH][EACH] = {0};
+    sum_t sums[4][4];
+#define CLEAR(i, j) sums[i][j] = 0
+    EACH_SUM(CLEAR);
 
     for (uint start = 0; start < DEPTH; start += TILE_DEPTH) {
-        sum_t run[RUN];
-        load_b(ARGUMENTS, start + id / TILE * RUN, left + id % TILE, run);
-        UNROLL for (uint i = 0; i < RUN; i++) {
+        sum8_t run = load_b(ARGUMENTS, start + id / TILE * RUN, left + id % TILE);
+#define SHARE(i) b_tile[id / TILE * RUN + i][id % TILE] = run.s##i
+        EIGHT(SHARE);
+        __attribute__((opencl_unroll_hint(2))) for (uint i = 0; i < RUN; i++) {
             uint row = id / TILE_DEPTH * RUN + i, at = id % TILE_DEPTH;
             a_tile[row][at] = load_a(ARGUMENTS, top + row, start + at);
-            b_tile[id / TILE * RUN + i][id % TILE] = run[i];
         }
         barrier(CLK_LOCAL_MEM_FENCE);
+#define ADD(i, j) \
+    sums[i][j] = multiply_add(a_tile[y + i * SIDE][at], b_tile[at][x + j * SIDE], sums[i][j])
         __attribute__((opencl_unroll_hint(4))) for (uint at = 0; at < TILE_DEPTH; at++)
-            UNROLL for (uint i = 0; i < EACH; i++)
-                UNROLL for (uint j = 0; j < EACH; j++)
-                    sums[i][j] = multiply_add(
-                        a_tile[y + i * SIDE][at], b_tile[at][x + j * SIDE], sums[i][j]);
+            EACH_SUM(ADD);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    UNROLL for (uint i = 0; i < EACH; i++)
-        UNROLL for (uint j = 0; j < EACH; j++) {
-            uint row = top + y + i * SIDE, column = left + x + j * SIDE;
-            if (row < m && column < n) c[row * n + column] = sums[i][j];
-        }
+#define STORE(i, j) store(ARGUMENTS, top + y + i * SIDE, left + x + j * SIDE, sums[i][j])
+    EACH_SUM(STORE);
 }
 
 #define ROWS 4
@@ -111,11 +117,12 @@ __attribute__((reqd_work_group_size(COLUMNS, SLICES, 1))) kernel void JOIN(NAME,
     local sum_t parts[SLICES][ROWS][COLUMNS];
     uint x = get_local_id(0), slice = get_local_id(1);
     uint column = get_group_id(0) * COLUMNS + x, top = get_group_id(1) * ROWS;
-    sum_t sums[ROWS] = {0};
+    sum_t sums[ROWS];
+    UNROLL for (uint row = 0; row < ROWS; row++) sums[row] = 0;
 
     for (uint start = slice * RUN; start < DEPTH; start += SLICES * RUN) {
         sum_t run[RUN];
-        load_b(ARGUMENTS, start, column, run);
+        vstore8(load_b(ARGUMENTS, start, column), 0, run);
         UNROLL for (uint row = 0; row < ROWS; row++)
             if (top + row < m)
                 UNROLL for (uint i = 0; i < RUN; i++)
@@ -126,9 +133,9 @@ __attribute__((reqd_work_group_size(COLUMNS, SLICES, 1))) kernel void JOIN(NAME,
     barrier(CLK_LOCAL_MEM_FENCE);
 
     uint row = slice;
-    if (row < ROWS && top + row < m && column < n) {
+    if (row < ROWS) {
         sum_t sum = 0;
         UNROLL for (uint i = 0; i < SLICES; i++) sum += parts[i][row][x];
-        c[(top + row) * n + column] = sum;
+        store(ARGUMENTS, top + row, column, sum);
     }
 }
