@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from bisect import bisect
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from npumat._errors import DeviceError, UnsupportedError
 from npumat._handles import Handle
 from rknpu._discovery import Connection
 
+NO_BYTES: Array = np.empty(0, np.uint8)
 _SMALLEST_ARENA = 1 << 20
 _LARGEST_ARENA = 1 << 30
 
@@ -35,8 +37,13 @@ def close_all(things: Iterable[Closable]) -> None:
         raise errors[0]
 
 
+def forget_views(error: BaseException) -> None:
+    """Clear the locals of a traceback: a debugger would read views of freed memory in them."""
+    traceback.clear_frames(error.__traceback__)
+
+
 class Memory:
-    """One buffer. `bytes` is valid until it is closed."""
+    """One buffer. Views of `bytes` do not keep it allocated, so their holders drop them on close."""
 
     def __init__(self, npu: Connection, size: int, cacheable: bool) -> None:
         self.handle: Handle[Any] = npu.calls.buffer(npu.owner, size, cacheable)
@@ -45,6 +52,7 @@ class Memory:
         self.bytes: Array = np.frombuffer(raw, np.uint8)
 
     def close(self) -> None:
+        self.bytes = NO_BYTES
         self.handle.close()
 
 

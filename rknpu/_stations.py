@@ -14,7 +14,7 @@ from rknpu._calls import FROM_DEVICE, NATIVE, NORMAL, Info, Shape
 from rknpu._capi import check
 from rknpu._chips import nbytes
 from rknpu._discovery import Connection
-from rknpu._memory import Extent, Memory, close_all
+from rknpu._memory import NO_BYTES, Extent, Memory, close_all, forget_views
 from rknpu._plan import Part, Plan
 
 #: Of the usual 1024 descriptors, contexts leave this many to arenas and to the program.
@@ -76,6 +76,7 @@ class Block:
         self.stations = {m: other for m, other in self.stations.items() if other is not station}
 
     def close(self) -> None:
+        self.bytes = NO_BYTES
         try:
             close_all(station.detach(self) for station in list(self.binds))
         finally:
@@ -108,7 +109,8 @@ class Station:
             # Largest first: a context remembers the size that it first saw at an address.
             for index, shape in reversed(list(enumerate(key.info.shapes))):
                 self.settings[shape.m] = self._set_up(index, shape, plan)
-        except BaseException:
+        except BaseException as error:
+            forget_views(error)
             with suppress(DeviceError):
                 self.close()
             raise
@@ -128,6 +130,7 @@ class Station:
         return self.blocks.pop(block)
 
     def close(self) -> None:
+        self.settings.clear()
         close_all([*map(self.detach, list(self.blocks)), *self._windows, self._handle])
 
     def _check_tiles(self, plan: Plan) -> None:

@@ -13,6 +13,7 @@ from npumat._kernels.crew import Crew, Step
 from npumat.backend import Weight
 from rknpu._calls import TO_DEVICE
 from rknpu._capi import failure
+from rknpu._memory import forget_views
 from rknpu._plan import Plan, row_tiles
 from rknpu._resources import Resources
 from rknpu._stations import Block, Station
@@ -50,7 +51,8 @@ class NpuWeight(Weight):
         self._place = resources.place(plan, keep)
         try:
             self._pack(b)
-        except BaseException:
+        except BaseException as error:
+            forget_views(error)
             self.close()
             raise
 
@@ -62,15 +64,17 @@ class NpuWeight(Weight):
                 for index, blocks in enumerate(self._place.chunks):
                     rows = a[start:stop, index * plan.k : (index + 1) * plan.k]
                     self._run(rows, blocks, m, out[start:stop], add=index > 0)
-        except BaseException:
+        except BaseException as error:
+            forget_views(error)
             resources.forget_bindings()
             raise
 
     def read(self) -> Array:
+        """Each block is copied first: non-cacheable memory is slow at any other reading."""
         plan, b = self._plan, np.empty(self._shape, self._dtype)
         for block, piece in self._pieces(b):
             whole = layout.unpack_b(
-                block.bytes, plan.k, block.part.n, plan.tile, b.dtype, plan.type.b == "int4"
+                block.bytes.copy(), plan.k, block.part.n, plan.tile, b.dtype, plan.type.b == "int4"
             )
             piece[...] = whole[: piece.shape[0], : piece.shape[1]]
         return b

@@ -31,9 +31,9 @@ def pack_b(b: Array, out: Array, k: int, n: int, tile: tuple[int, int], nibbles:
 def unpack_b(
     raw: Array, k: int, n: int, tile: tuple[int, int], dtype: DType, nibbles: bool
 ) -> Array:
-    """The `k` by `n` matrix that `pack_b` wrote to `raw`, which is read once, in order."""
+    """The `k` by `n` matrix that `pack_b` wrote to `raw`."""
     tile_n, tile_k = tile
-    values = raw.copy().view(dtype)
+    values = raw.view(dtype)
     if nibbles:
         values = np.stack([values << 4 >> 4, values >> 4], axis=1)
     tiles = values.reshape(n // tile_n, k // tile_k, tile_n, tile_k)

@@ -1,11 +1,12 @@
-/* Packs B. Tiles are put together on the stack and leave it whole, because the destination may be
- * non-cacheable memory, where reads are slow and an unaligned store is a bus error. */
+/* Packs B. The destination may be non-cacheable memory, where reads are slow and memset or an
+ * unaligned store is a bus error. So it gets only whole vectors; edges are padded on the stack. */
 #include "layout.h"
 
 enum {
-    PANEL = 512,     /* bytes of a row of [K,N] that are transposed at a time */
-    TILE_K = 32,     /* the most rows in a tile */
-    STAGE = PANEL * TILE_K,
+    PANEL = 512, /* bytes of a row of [K,N] that are taken at a time */
+    STRIP = 256, /* and of a row of [N,K] */
+    TILE_K = 32,
+    MAX_TILE_N = 64,
 };
 
 typedef struct {
@@ -15,13 +16,24 @@ typedef struct {
     int nibbles;
 } packing;
 
-/* Stores `count` elements that are in their final order, from element `index` of the result on. */
-static void emit(const packing *job, ptrdiff_t index, const char *from, ptrdiff_t count) {
-    ptrdiff_t size = job->b->itemsize;
+static char *place(const packing *job, ptrdiff_t row, ptrdiff_t column) {
+    return job->out + ((column * job->k + row * job->tile_n) * job->b->itemsize >> job->nibbles);
+}
+
+/* Stores `bytes` bytes of tiles that were put together on the stack. */
+static void emit(const packing *job, char *to, const char *from, ptrdiff_t bytes) {
     if (job->nibbles)
-        for (ptrdiff_t i = 0; i < count; i += 32) pack_nibbles(job->out + (index + i) / 2, from + i);
+        for (ptrdiff_t i = 0; i < bytes; i += 32) pack_nibbles(to + i / 2, from + i);
     else
-        memcpy(job->out + index * size, from, count * size);
+        memcpy(to, from, bytes);
+}
+
+/* Tiles read and write in more places at once than a CPU's own prefetcher follows. */
+NM_INLINE void prefetch(const char *from, ptrdiff_t ahead, ptrdiff_t bytes, int writing) {
+    for (ptrdiff_t i = 0; i < bytes; i += 64) {
+        const void *line = (const void *)((uintptr_t)from + ahead + i);
+        writing ? __builtin_prefetch(line, 1, 3) : __builtin_prefetch(line, 0, 2);
+    }
 }
 
 /* ---- Transposes of `rows` rows of PANEL bytes, of which `width` bytes count ----
@@ -56,7 +68,7 @@ NM_TARGET_AVX2 NM_INLINE void squares_avx2(char *to, const char *from, int pitch
         for (int i = 0; i < count; i++) x[i] = y[i];
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < count; i++) _mm256_store_si256((__m256i *)(to + i * pitch), x[i]);
+    for (int i = 0; i < count; i++) _mm256_storeu_si256((__m256i *)(to + i * pitch), x[i]);
 }
 
 NM_TARGET_AVX2 static void transpose_simd(char *to, const char *from, int rows, int width,
@@ -109,19 +121,29 @@ static void transpose_simd(char *to, const char *from, int rows, int width, int 
 /* ---- From [K,N]: an item is one row of tiles ---- */
 
 static void pack_panel(const packing *job, ptrdiff_t row, ptrdiff_t column, ptrdiff_t columns) {
-    _Alignas(64) char staged[STAGE], tiles[STAGE];
+    _Alignas(64) char staged[TILE_K * PANEL], tile[2 * TILE_K * MAX_TILE_N];
     const nm_array *b = job->b;
     ptrdiff_t size = b->itemsize, width = columns * size;
     ptrdiff_t present = NM_MAX(0, NM_MIN(columns, b->cols - column)) * size;
+    ptrdiff_t ahead =
+        column + columns < job->n ? PANEL : job->tile_k * b->row_stride - column * size;
     for (ptrdiff_t i = 0; i < job->tile_k; i++) {
         ptrdiff_t copied = row + i < b->rows ? present : 0;
-        if (copied) memcpy(staged + i * PANEL, (char *)nm_row(b, row + i) + column * size, copied);
+        if (copied) {
+            const char *from = (char *)nm_row(b, row + i) + column * size;
+            prefetch(from, ahead, PANEL, 0);
+            memcpy(staged + i * PANEL, from, copied);
+        }
         if (copied < width) memset(staged + i * PANEL + copied, 0, width - copied);
     }
-    (nm_has(1) ? transpose_simd : transpose_portable)(tiles, staged, job->tile_k, width, size);
-    for (ptrdiff_t i = 0; i < columns; i += job->tile_n)
-        emit(job, (column + i) * job->k + row * job->tile_n, tiles + i * job->tile_k * size,
-             job->tile_n * job->tile_k);
+    int simd = nm_has(1);
+    for (ptrdiff_t i = 0; i < columns; i += job->tile_n) {
+        char *to = place(job, row, column + i), *built = simd && !job->nibbles ? to : tile;
+        prefetch(to, 2 * (place(job, 0, job->tile_n) - job->out), 1024, 1);
+        (simd ? transpose_simd : transpose_portable)(built, staged + i * size, job->tile_k,
+                                                     job->tile_n * size, size);
+        if (built == tile) emit(job, to, tile, job->tile_n * job->tile_k * size);
+    }
 }
 
 static void pack_rows(void *context, ptrdiff_t begin, ptrdiff_t end) {
@@ -145,38 +167,46 @@ NM_INLINE void deal(char *to, ptrdiff_t pitch, const char *from, ptrdiff_t prese
     }
 }
 
-static void pack_columns(void *context, ptrdiff_t begin, ptrdiff_t end) {
-    _Alignas(64) char tiles[STAGE];
-    const packing *job = context;
+static void pack_strip(const packing *job, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t column) {
+    _Alignas(64) char tiles[MAX_TILE_N * STRIP];
     const nm_array *b = job->b;
     ptrdiff_t size = b->itemsize, piece = job->tile_k * size, pitch = piece * job->tile_n;
-    ptrdiff_t step = STAGE / pitch * job->tile_k;
-    for (ptrdiff_t first = begin * job->tile_n; first < end * job->tile_n; first += job->tile_n)
-        for (ptrdiff_t row = 0; row < job->k; row += step) {
-            ptrdiff_t rows = NM_MIN(step, job->k - row), count = rows / job->tile_k;
-            for (ptrdiff_t i = 0; i < job->tile_n; i++) {
-                ptrdiff_t present = first + i < b->cols ? NM_MIN(rows, b->rows - row) * size : 0;
-                const char *from =
-                    present > 0 ? b->data + (first + i) * b->col_stride + row * size : NULL;
-                if (piece == 32)
-                    deal(tiles + i * 32, pitch, from, present, count, 32);
-                else
-                    deal(tiles + i * 64, pitch, from, present, count, 64);
-            }
-            emit(job, first * job->k + row * job->tile_n, tiles, rows * job->tile_n);
-        }
+    ptrdiff_t count = rows / job->tile_k, present = NM_MIN(rows, b->rows - row) * size;
+    ptrdiff_t ahead = row + rows < job->k ? STRIP : job->tile_n * b->col_stride - row * size;
+    int whole = present == rows * size && column + job->tile_n <= b->cols;
+    char *to = place(job, row, column), *built = whole && !job->nibbles ? to : tiles;
+    for (ptrdiff_t i = 0; i < job->tile_n; i++) {
+        int inside = column + i < b->cols && present > 0;
+        const char *from = inside ? b->data + (column + i) * b->col_stride + row * size : NULL;
+        if (inside) prefetch(from, ahead, STRIP, 0);
+        prefetch(to, count * pitch + i * STRIP, STRIP, 1);
+        if (piece == 32)
+            deal(built + i * 32, pitch, from, inside * present, count, 32);
+        else
+            deal(built + i * 64, pitch, from, inside * present, count, 64);
+    }
+    if (built == tiles) emit(job, to, tiles, count * pitch);
+}
+
+static void pack_columns(void *context, ptrdiff_t begin, ptrdiff_t end) {
+    const packing *job = context;
+    ptrdiff_t step = STRIP / job->b->itemsize;
+    for (ptrdiff_t tile = begin; tile < end; tile++)
+        for (ptrdiff_t row = 0; row < job->k; row += step)
+            pack_strip(job, row, NM_MIN(step, job->k - row), tile * job->tile_n);
 }
 
 static int is_valid(const packing *job, const nm_array *out) {
     const nm_array *b = job->b;
     ptrdiff_t size = b->itemsize, n = job->tile_n, k = job->tile_k;
     return holds_exactly(out, job->k, job->n, size, job->nibbles) &&
-           require((k == TILE_K || (k == 16 && size == 2)) && n >= 16 / size && n <= 64 &&
+           require((k == TILE_K || (k == 16 && size == 2)) && n >= 16 / size && n <= MAX_TILE_N &&
                        !(n & (n - 1)),
                    "the tile is unsupported") &&
            require(job->k >= b->rows && job->n >= b->cols && job->k % k == 0 && job->n % n == 0,
                    "k and n must be whole tiles that cover b") &&
-           require(b->col_stride == size || b->row_stride == size, "b is not contiguous");
+           require(b->col_stride == size || b->row_stride == size || b->rows == 1,
+                   "b is not contiguous");
 }
 
 PyObject *py_pack_b(PyObject *self, PyObject *args) {
