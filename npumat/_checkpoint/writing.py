@@ -71,6 +71,8 @@ def _entries(tensors: Mapping[str, Any]) -> tuple[dict[str, _Entry], dict[str, s
     for name, value in tensors.items():
         if not isinstance(name, str):
             raise TypeError(f"the names in tensors must be str, not {name!r}")
+        if name.encode(errors="replace").decode() != name:
+            raise ValueError(f"the name {name!r} in tensors is not valid Unicode")
         if isinstance(value, QuantizedArray):
             descriptions[name] = stored.describe(value)
             found = {
@@ -79,7 +81,7 @@ def _entries(tensors: Mapping[str, Any]) -> tuple[dict[str, _Entry], dict[str, s
             }
         else:
             found = {name: _plain(as_array(value, f"tensors[{name!r}]"), name)}
-        for key in found:
+        for key in dict.fromkeys([name, *found]):
             if key in owners:
                 raise ValueError(f"tensors[{name!r}] needs the name {key!r}, as {owners[key]} does")
             owners[key] = f"tensors[{name!r}]"
