@@ -8,6 +8,7 @@ import numpy as np
 
 from levelzero._kernels import Program
 from npumat._dtypes import Array, by_name
+from npumat._kernels.elementwise import convert
 from npumat._quant.rows import Rows
 
 _STEP_BYTES = 32  # of one row or column, in one DPAS
@@ -60,7 +61,7 @@ def _padded(x: Array, rows: int, columns: int) -> Array:
     if x.shape == (rows, columns) and x.strides[1] == x.itemsize:
         return x
     padded = np.zeros((rows, columns), x.dtype)
-    padded[: x.shape[0], : x.shape[1]] = x
+    convert(x, x.dtype, padded[: x.shape[0], : x.shape[1]])
     return padded
 
 
@@ -75,13 +76,14 @@ def pack_a(program: Program, a: Array, target: Array) -> None:
         target.view(steps.dtype).reshape(blocks.shape)[...] = blocks
     else:
         lines = target.view(a.dtype).reshape(m, pitch)
-        lines[:, :k], lines[:, k:] = a, 0
+        convert(a, a.dtype, lines[:, :k])
+        lines[:, k:] = 0
 
 
 def pack_b(program: Program, b: Array) -> Packed:
     b, (k, n) = _bits(b), b.shape
     if program.layout == "plain":
-        return Packed(np.ascontiguousarray(b).reshape(-1).view(np.uint8))
+        return Packed(_padded(b, k, n).ravel().view(np.uint8))
     width = program.width or n  # quads are one block
     columns, depth, to_a_word = round_up(n, width), line_bytes(program, k) // 4, 4 // b.itemsize
     blocks = np.empty((columns // width, depth, width), np.uint32)

@@ -68,6 +68,7 @@ class GpuWeight(Weight):
         self._seconds["pack_seconds"] += perf_counter() - started
 
     def multiply(self, a: Array, out: Array) -> None:
+        self._check_open()
         plan, room = self.plan, self._room()
         step = min(len(a), plan.rows_at_once(room))
         workspace = self._session.workspace(plan.workspace_bytes(step), room)
@@ -104,6 +105,7 @@ class GpuWeight(Weight):
             seconds["unpack_seconds"] += perf_counter() - done
 
     def read(self) -> Any:
+        self._check_open()
         plan = self.plan
         parts = [(np.empty(plan.panel_bytes(each.n), np.uint8), each.n) for each in self._panels]
         with self._session.commands() as commands:
@@ -112,6 +114,10 @@ class GpuWeight(Weight):
         if self._like is not None:
             return from_rows(_layouts.unpack_int4(self._like, parts)).T
         return np.hstack([_layouts.unpack_b(plan.program, data, plan.k, n) for data, n in parts])
+
+    def _check_open(self) -> None:
+        if not self._panels:
+            raise ValueError("the weight is closed")
 
     def close(self) -> None:
         self._count(self.plan, -1)

@@ -17,6 +17,7 @@ from levelzero._backend import LevelZeroBackend
 from levelzero._discovery import discover
 from levelzero._kernels import PROGRAMS
 from levelzero._selection import select
+from npumat._quant import from_rows
 from tests.levelzero_compute.cases import assert_right, multiply, values, weight
 from tests.operands import laid_out, random, sizes
 
@@ -86,6 +87,14 @@ def test_residue_first_pads_nothing():
     with bare_backend(emu.runtime("bmg")) as backend:
         mode = next(mode for mode in backend.modes() if "residue_first" in mode.strategies)
         assert backend.load(mode, b, keep=True).nbytes == b.nbytes
+
+
+def test_a_closed_weight_raises_instead_of_writing_nothing():
+    with bare_backend(emu.runtime("bmg")) as backend:
+        loaded = backend.load(backend.modes()[0], B, keep=True)
+        loaded.close()
+        with pytest.raises(ValueError, match="closed"):
+            loaded.multiply(A, np.empty((12, 96), np.float32))
 
 
 @pytest.mark.parametrize(
@@ -208,6 +217,15 @@ def test_int4_that_the_kernels_cannot_take_is_decoded_on_the_host():
         np.testing.assert_allclose(
             nm.matmul(A, odd, device=device), values(A) @ values(odd), atol=0.02
         )
+
+
+def test_int4_with_scattered_groups_is_decoded_on_the_host():
+    rows = INT4._rows_along(0)._replace(group_index=np.arange(64, dtype=np.int32) % 2)
+    scattered = from_rows(rows).T
+    with opened("bmg") as (device, _):
+        assert "int4" not in kernel(nm.explain(A, scattered, device=device))
+        out = nm.matmul(A, scattered, device=device)
+    np.testing.assert_allclose(out, values(A) @ values(scattered), atol=0.02)
 
 
 def test_an_int4_weight_stays_small_and_survives_a_pickle():
