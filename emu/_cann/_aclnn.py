@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partialmethod
 from typing import Any
@@ -56,7 +56,7 @@ _KINDS = {kind.__name__: kind for kind in (Tensor, TensorList, Scalar, IntArray)
 _FIRST_NARROW_TYPE = 34
 
 #: The members of one tensor or tensor-list parameter.
-Group = list[Tensor | None]
+Group = Sequence[Tensor | None]
 
 
 @dataclass(eq=False)
@@ -163,8 +163,10 @@ class Aclnn(Streams):
             elif kind in _KINDS:
                 need(value or optional, f"{name} is NULL", status.NN_NULLPTR)
                 value = self._get(_KINDS[kind], value) if value else None
-                if kind.startswith("Tensor"):
-                    groups[name] = value.members if isinstance(value, TensorList) else [value]
+                if isinstance(value, TensorList):
+                    groups[name] = value.members
+                elif kind.startswith("Tensor"):
+                    groups[name] = [value if isinstance(value, Tensor) else None]
             values.append(value)
         names = {tensor: name for name, group in groups.items() for tensor in group if tensor}
         for tensor, name in names.items():
@@ -264,7 +266,7 @@ class Aclnn(Streams):
         return 0
 
     def _rebind(self, side: str, handle: Any, index: int, *rest: Any) -> int:
-        """aclSet...TensorAddr. An index counts absent optional tensors too."""
+        """aclSet...TensorAddr. No document says whether an index counts absent tensors."""
         executor = self._get(Executor, handle, status.NN_NULLPTR)
         if not executor.repeatable:
             raise Misuse("the executor was not made repeatable")
@@ -280,7 +282,7 @@ class Aclnn(Streams):
             tensor = self._get(Tensor, target, status.NN_NULLPTR)
             flat = [each for group in groups for each in group]
             need(index < len(flat), f"index {index} is out of range")
-            right = flat[index] is tensor
+            right = tensor in (flat[index], *[each for each in flat if each][index : index + 1])
         if not right:
             raise Misuse(f"the executor has another tensor at index {index}")
         tensor.address = self._address(address)

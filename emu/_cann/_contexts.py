@@ -81,10 +81,10 @@ class Contexts(Runtime):
 
     def live(self) -> dict[str, int]:
         with self._lock:
-            counts = Counter(map(_kind_of, map(type, self._objects.values())))
+            counts = Counter(map(_kind_of, map(type, list(self._objects.values()))))
             counts["context"] -= len(self._defaults)
             counts["device"] = self._device_users.total()
-            for block in self._memory.blocks.values():
+            for block in list(self._memory.blocks.values()):
                 counts["host memory" if block.device is None else "device memory"] += 1
             return dict(+counts)
 
@@ -157,7 +157,7 @@ class Contexts(Runtime):
         self._contexts.remove(context)
         del self._objects[context.handle]
         if all(other.device != context.device for other in self._contexts):
-            for block in self._memory.blocks.values():
+            for block in list(self._memory.blocks.values()):
                 block.lost |= block.device == context.device
         if busy or len(context.streams) > 1:
             raise Misuse("the context still has streams or queued work; finish with those first")

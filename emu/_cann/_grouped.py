@@ -96,7 +96,8 @@ def v4(
         check_inner("x", a)
         check_inner("weight", b)
     if group_type == SPLIT_M:
-        return _split_m(platform, a, b, bias and _only("bias", bias), groupList, list_type, y)
+        biases = _only("bias", bias) if bias else None
+        return _split_m(platform, a, b, biases, groupList, list_type, y)
     need(not bias, "groupType 2 takes no bias")
     need(a.transposed, f"groupType 2 needs x transposed, but it is {a.shape} by {a.strides}")
     need(not b.transposed, "groupType 2 needs a weight that is not transposed")
@@ -163,7 +164,8 @@ def v5(
     scaleOut: TensorList | None,
 ) -> Job:
     """V4 with a hint for the tiling."""
-    arguments = {name: value for name, value in locals().items() if name != "tuning"}
+    arguments = dict(locals())
+    del arguments["tuning"]
     need(not (tuning and platform.is_950), f"{platform.soc} takes no tuningConfig")
     return v4(**arguments)
 

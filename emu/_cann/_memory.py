@@ -48,7 +48,7 @@ class Span(NamedTuple):
 
     def check_idle(self, stream: object = None) -> None:
         """Misuse if this access races with work queued anywhere but on `stream`."""
-        for owner, start, stop, writes in self.block.pending:
+        for owner, start, stop, writes in tuple(self.block.pending):
             clash = (writes or self.writes) and start < self.stop and self.start < stop
             if clash and owner is not stream:
                 raise Misuse(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ class Streams(Contexts):
         for span in spans:
             span.check_idle(stream)
         if len(stream.tasks) >= QUEUE_DEPTH:
-            self._pop(stream).run()
+            self._run_next(stream)
         for span in spans:
             span.block.pending[stream, span.start, span.stop, span.writes] += 1
         stream.tasks.append(Task(run, spans))
@@ -71,11 +72,22 @@ class Streams(Contexts):
                 del pending[key]
         return task
 
+    def _run_next(self, stream: Stream) -> None:
+        """A finalizer that called in meanwhile could run later tasks before this one ends."""
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            if stream.tasks:
+                self._pop(stream).run()
+        finally:
+            if collecting:
+                gc.enable()
+
     def _drain(self, stream: Stream) -> int:
         """Run the queue. What follows a failure is dropped."""
         try:
             while stream.tasks and self._fault is None:
-                self._pop(stream).run()
+                self._run_next(stream)
         finally:
             while stream.tasks:
                 self._pop(stream)
@@ -133,7 +145,7 @@ class Streams(Contexts):
     def aclrtSynchronizeEvent(self, handle: Any) -> int:
         event = self._get(Event, handle)
         while event.task and event.stream and event.stream.tasks:
-            self._pop(event.stream).run()
+            self._run_next(event.stream)
         return 0
 
     def aclrtEventElapsedTime(self, milliseconds: Any, first: Any, second: Any) -> int:

@@ -127,7 +127,7 @@ def _lay_out(
 
 def _scatter(values: Array, layout: layouts.Layout, declared: Input) -> Tensor:
     data = np.zeros(layout.size, np.uint8)
-    data[layout.index(columns=slice(values.shape[1]))] = values
+    data[layout.offsets(columns=slice(values.shape[1]))] = values
     data = pack_nibbles(data) if is_fp4(declared.dtype) else data
     if declared.position == GM:
         return GlobalTensor(data, declared.dtype)

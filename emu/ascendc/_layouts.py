@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     #: The elements that the card touches from the start, padding included.
     size: int
 
-    def index(self, rows: slice = slice(None), columns: slice = slice(None)) -> Array:
+    def offsets(self, rows: slice = slice(None), columns: slice = slice(None)) -> Array:
         return self.rows[rows, None] + self.columns[columns]
 
 

@@ -264,10 +264,10 @@ class Matmul:
         if sequential:
             m, n = (part.stop - part.start for part in place)
             layout = layouts.matrix((m, n), (round_up(m, c0 or 1), n), c0)
-            return layout.index(), round_up(m, c0 or 1) * round_up(n, c0 or 1)
+            return layout.offsets(), round_up(m, c0 or 1) * round_up(n, c0 or 1)
         whole = self._original[0], self._original[4]
         layout = layouts.matrix((place[0].stop, place[1].stop), whole, c0)
-        return layout.index(*place), layout.size
+        return layout.offsets(*place), layout.size
 
     def _check_c(self, c: Tensor, least: int, atomic: int) -> None:
         check_tensor("C", c, self._inputs["C"], least)

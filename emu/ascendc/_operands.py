@@ -69,8 +69,8 @@ class Operand:
 
     def read(self, rows: slice) -> tuple[Array, Array]:
         """The elements' values and the scales' bytes."""
-        codes = gather(self._data, self._layout.index(rows))
-        scales = gather(self._scale, self._scale_layout.index(rows))
+        codes = gather(self._data, self._layout.offsets(rows))
+        scales = gather(self._scale, self._scale_layout.offsets(rows))
         values = values_of(NUMPY_NAMES[self._data.dtype])[codes]
         side, k = self._side, self._k
         require(not values[:, k:].any(), "nz-padding", f"{side} is not zero beyond K = {k}")
