@@ -26,10 +26,14 @@ INLINE void store_half(void *to, vf x) {
 INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf minimum(vf a, vf b) { return _mm256_min_ps(a, b); }
 
-/* Assembly, because GCC would make all the products first and run out of registers. */
+INLINE vu product_add(vu a, vu b, vu sums) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(b), "x"(a));
+    return sums;
+}
+
 INLINE vu dot_add(vu a, vu b, vu sums) {
     vu products;
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(b), "xm"(a));
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(b), "x"(a));
     return sums;
 }
 

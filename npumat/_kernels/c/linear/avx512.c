@@ -4,7 +4,7 @@
 #define TARGET NM_TARGET_AVX512
 #define LANES 16
 #define PER_WORD 4
-enum { UNSIGNED_B = 1, ROWS_BY_4 = 4, FEW_ROWS = 20, TILE_N = 12, TILE_VECTORS = 2 };
+enum { UNSIGNED_B = 1, ROWS_BY_4 = 4, FEW_ROWS = 20, TILE_N = 8, TILE_VECTORS = 2 };
 #include "vector.h"
 
 INLINE vu load_u8(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
@@ -20,7 +20,11 @@ INLINE void store_half(void *to, vf x) {
 INLINE vf multiply_add(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf minimum(vf a, vf b) { return _mm512_min_ps(a, b); }
 
-/* Assembly, because GCC copies the sums around the intrinsic. */
+INLINE vu product_add(vu a, vu b, vu sums) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(b), "v"(a));
+    return sums;
+}
+
 INLINE vu dot_add(vu a, vu b, vu sums) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(b), "v"(a));
     return sums;

@@ -25,11 +25,13 @@ INLINE vf load_scales(int type, const void *from) {
     return type == E8M0 ? (vf)bits : (vf)bits * 0x1p-6f;
 }
 
-/* Gives `count` items of `row` from `first`, gathered if a whole vector cannot be read in place. */
+/* A vector's worth of `row` from `first`: in place if it is inside the array, else gathered. */
 INLINE const void *items(const nm_array *x, ptrdiff_t row, ptrdiff_t first, char *spare) {
     const char *from = (char *)nm_row(x, row) + first * x->col_stride;
     ptrdiff_t count = NM_MIN(LANES, x->cols - first);
-    if (count == LANES && x->col_stride == x->itemsize) return from;
+    int dense = x->row_stride == x->cols * x->itemsize;
+    ptrdiff_t readable = dense ? (x->rows - row) * x->cols - first : count;
+    if (readable >= LANES && x->col_stride == x->itemsize) return from;
     store(spare, (vu){0});
     for (ptrdiff_t i = 0; i < count; i++, from += x->col_stride) {
         if (x->itemsize == 1) spare[i] = *from;

@@ -4,7 +4,6 @@
 #define TARGET NM_TARGET_DOTPROD
 #include "neon.h"
 
-/* Assembly, because older Clang hides the intrinsic unless the whole file is built for it. */
 INLINE vu dot_add(vu a, vu b, vu sums) {
     __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
     return sums;

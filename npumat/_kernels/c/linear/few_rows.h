@@ -5,12 +5,14 @@ enum { STRIP = 4 }; /* rows of B that are read together */
 /* Rows of packed A are a step apart from a power of two, to spare the cache's sets. */
 INLINE ptrdiff_t few_stride(ptrdiff_t steps) { return (steps + 1) * STEP_WORDS; }
 
+/* A single row has a sum for each half of the step, so that neither waits for the other. */
 INLINE void dot_step(int format, int rows, int column, const uint32_t *const a[], ptrdiff_t step,
                      const vu b[2], vu sums[][STRIP]) {
     UNROLLED for (int half = 0; half < 2; half++) {
         UNROLLED for (int i = 0; i < rows; i++) {
             vu x = load(a[i] + step * STEP_WORDS + half * LANES);
-            sums[i][column] = accumulate(x, b[half], sums[i][column], is_integer(format));
+            vu *sum = &sums[rows == 1 ? half : i][column];
+            *sum = accumulate(x, b[half], *sum, is_integer(format));
         }
     }
 }
@@ -60,6 +62,7 @@ INLINE void dot_tile(const job *j, int format, int rows, int columns, ptrdiff_t 
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int c = 0; c < columns; c++) {
             if (m + i >= j->rows || n + c >= p->b.rows) continue;
+            if (rows == 1) sums[0][c] = add_words(sums[0][c], sums[1][c], is_integer(format));
             uint32_t sum = total(sums[i][c], is_integer(format)) + j->first_sums[m + i];
             memcpy((char *)nm_row(&p->out, m + i) + 4 * (n + c), &sum, 4);
         }
@@ -71,8 +74,11 @@ INLINE void dot_strip(const job *j, int format, ptrdiff_t n) {
     for (; j->rows - m > 2; m += 4) {
         for (int c = 0; c < STRIP; c += ROWS_BY_4) dot_tile(j, format, 4, ROWS_BY_4, m, n + c);
     }
-    if (j->rows - m == 2) dot_tile(j, format, 2, STRIP, m, n);
-    if (j->rows - m == 1) dot_tile(j, format, 1, STRIP, m, n);
+    const int columns = is_scaled(format) ? ROWS_BY_4 : STRIP; /* scales take registers too */
+    for (int c = 0; c < STRIP; c += columns) {
+        if (j->rows - m == 2) dot_tile(j, format, 2, columns, m, n + c);
+        if (j->rows - m == 1) dot_tile(j, format, 1, columns, m, n + c);
+    }
 }
 
 APART void dot_strips(void *context, ptrdiff_t begin, ptrdiff_t end) {

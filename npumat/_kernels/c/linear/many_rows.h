@@ -6,6 +6,8 @@ enum {
     BLOCK_M = 128,   /* rows of A whose BLOCK_WORDS stay in the second-level cache */
     BLOCK_WORDS = 256,
     BLOCK_STEPS = BLOCK_WORDS / STEP_WORDS,
+    TILE_STRIDE = BLOCK_WORDS + 16, /* the extra line spreads rows over the cache's sets */
+    SUMS_STRIDE = BLOCK_M + 16,
     BLOCK_TILES = 96 / TILE_N,
 };
 
@@ -16,7 +18,7 @@ INLINE uint32_t *panel_at(const job *j, ptrdiff_t m, ptrdiff_t step) {
 
 APART void pack_panels(void *context, ptrdiff_t begin, ptrdiff_t end) {
     const job *j = context;
-    uint32_t rows[TILE_M][BLOCK_WORDS + 16] __attribute__((aligned(64)));
+    uint32_t rows[TILE_M][TILE_STRIDE] __attribute__((aligned(64)));
     for (ptrdiff_t m = begin * TILE_M; m < end * TILE_M; m += TILE_M) {
         ptrdiff_t count = NM_MIN(TILE_M, j->rows - m);
         memset(rows + count, 0, (TILE_M - count) * sizeof *rows);
@@ -31,26 +33,32 @@ APART void pack_panels(void *context, ptrdiff_t begin, ptrdiff_t end) {
     }
 }
 
-INLINE void decode_run(const product *p, int format, ptrdiff_t row, ptrdiff_t step, ptrdiff_t end,
-                       vu *out) {
+/* Steps first to end - 1 of TILE_N rows of B. Past the edge it repeats the last row. */
+INLINE void decode_rows(const product *p, int format, ptrdiff_t n, ptrdiff_t first, ptrdiff_t end,
+                        vu *tile) {
     const minifloat element = p->element;
-    const char *b = nm_row(&p->b, row);
     ptrdiff_t whole = NM_MIN(end, p->a.cols / step_length(format));
-    ptrdiff_t per_group = steps_per_group(p, format), g = is_scaled(format) ? step / per_group : 0;
-    window w;
-    if (is_scaled(format)) fill_window(p, row, g, BLOCK_WORDS / MX_GROUP + 1, &w);
-    for (ptrdiff_t i = 0; step < whole; i++) {
-        group current = open_group(format, &w, i);
-        for (ptrdiff_t stop = NM_MIN(whole, (g + i + 1) * per_group); step < stop; step++, out += 2)
-            decode(format, element, b + step * step_bytes(format), current, out);
+    ptrdiff_t per_group = steps_per_group(p, format), g = first / per_group;
+    ptrdiff_t groups = (end - 1) / per_group - g + 1;
+    window windows[TILE_N];
+    for (int c = 0; c < TILE_N && is_scaled(format); c++)
+        fill_window(p, NM_MIN(n + c, p->b.rows - 1), g, groups, &windows[c]);
+    for (int c = 0; c < TILE_N; c++) {
+        ptrdiff_t row = NM_MIN(n + c, p->b.rows - 1), step = first;
+        const char *b = nm_row(&p->b, row);
+        vu *out = tile + c * TILE_STRIDE / LANES;
+        for (ptrdiff_t i = 0; step < whole; i++) {
+            group current = open_group(format, &windows[c], i);
+            ptrdiff_t stop = NM_MIN(whole, (g + i + 1) * per_group);
+            for (; step < stop; step++, out += 2)
+                decode(format, element, b + step * step_bytes(format), current, out);
+        }
+        if (step < end) decode_last(p, row, out);
     }
-    if (step < end) decode_last(p, row, out);
 }
 
 APART void decode_tile(const product *p, ptrdiff_t n, ptrdiff_t step, ptrdiff_t end, vu *out) {
-#define CALL(format)                 \
-    for (int c = 0; c < TILE_N; c++) \
-    decode_run(p, format, NM_MIN(n + c, p->b.rows - 1), step, end, out + c * 2 * BLOCK_STEPS)
+#define CALL(format) decode_rows(p, format, n, step, end, out)
     WITH_FORMAT(p->format, CALL)
 #undef CALL
 }
@@ -64,42 +72,47 @@ INLINE void prefetch_rows(const product *p, ptrdiff_t n, ptrdiff_t count, ptrdif
     }
 }
 
-/* sums[TILE_N][TILE_M] += b[TILE_N][words] @ a[words][TILE_M] */
+INLINE void prefetch_out(const product *p, ptrdiff_t m, ptrdiff_t n) {
+    if (n % 16 >= TILE_N) return; /* once for each line */
+    for (ptrdiff_t row = m; row < NM_MIN(m + TILE_M, p->out.rows); row++)
+        __builtin_prefetch((char *)nm_row(&p->out, row) + 4 * n, 1, 2);
+}
+
+/* sums[TILE_N][TILE_M] = b[TILE_N][words] @ a[words][TILE_M], plus `first` or else `sums` */
 INLINE void outer_products(int integers, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
-                           uint32_t (*sums)[BLOCK_M]) {
+                           const uint32_t *first, uint32_t (*sums)[SUMS_STRIDE]) {
     vu tile[TILE_N][TILE_VECTORS] = {0};
-    _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < words; k++, a += TILE_M) {
+    for (ptrdiff_t k = 0; k < words; k++, a += TILE_M) {
         vu x[TILE_VECTORS];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) x[v] = load(a + v * LANES);
         UNROLLED for (int c = 0; c < TILE_N; c++) {
-            vu y = splat_word(b[c * BLOCK_WORDS + k]);
+            vu y = splat_word(b[c * TILE_STRIDE + k]);
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
                 tile[c][v] = accumulate(x[v], y, tile[c][v], integers);
         }
     }
     UNROLLED for (int c = 0; c < TILE_N; c++) {
+        const uint32_t *before = first ? first : sums[c];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-            store(sums[c] + v * LANES, add_words(load(sums[c] + v * LANES), tile[c][v], integers));
+            store(sums[c] + v * LANES, add_words(load(before + v * LANES), tile[c][v], integers));
     }
 }
 
 APART void multiply_tile(int integers, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
-                         uint32_t *sums) {
+                         const uint32_t *first, uint32_t *sums) {
     if (integers)
-        outer_products(1, a, b, words, (void *)sums);
+        outer_products(1, a, b, words, first, (void *)sums);
     else
-        outer_products(0, a, b, words, (void *)sums);
+        outer_products(0, a, b, words, first, (void *)sums);
 }
 
 /* out[m : m + BLOCK_M, n : n + tiles * TILE_N] */
 APART void multiply_block(const job *j, ptrdiff_t m, ptrdiff_t n, ptrdiff_t tiles) {
     const product *p = j->p;
-    uint32_t sums[BLOCK_TILES * TILE_N][BLOCK_M] __attribute__((aligned(64)));
-    vu decoded[TILE_N * 2 * BLOCK_STEPS];
+    uint32_t sums[BLOCK_TILES * TILE_N][SUMS_STRIDE] __attribute__((aligned(64)));
+    vu decoded[TILE_N * TILE_STRIDE / LANES];
     ptrdiff_t rows = NM_MIN(BLOCK_M, j->rows - m), panels = NM_CEIL_DIV(rows, TILE_M);
     ptrdiff_t share = NM_CEIL_DIV(TILE_N, panels);
-    for (ptrdiff_t c = 0; c < tiles * TILE_N; c++)
-        memcpy(sums[c], j->first_sums + m, 4 * panels * TILE_M);
     for (ptrdiff_t step = 0; step < j->steps; step += BLOCK_STEPS) {
         ptrdiff_t end = NM_MIN(j->steps, step + BLOCK_STEPS);
         for (ptrdiff_t c = 0; c < tiles * TILE_N; c += TILE_N) {
@@ -107,8 +120,11 @@ APART void multiply_block(const job *j, ptrdiff_t m, ptrdiff_t n, ptrdiff_t tile
             decode_tile(p, n + c, step, end, decoded);
             for (ptrdiff_t i = 0; i < panels; i++) {
                 prefetch_rows(p, (wraps ? n : n + c + TILE_N) + i * share, share, wraps ? end : step);
-                multiply_tile(is_integer(p->format), panel_at(j, m + i * TILE_M, step),
-                              (uint32_t *)decoded, (end - step) * STEP_WORDS, sums[c] + i * TILE_M);
+                ptrdiff_t top = m + i * TILE_M;
+                if (end == j->steps) prefetch_out(p, j->top + top, n + c);
+                multiply_tile(is_integer(p->format), panel_at(j, top, step), (uint32_t *)decoded,
+                              (end - step) * STEP_WORDS, step ? NULL : j->first_sums + top,
+                              sums[c] + i * TILE_M);
             }
         }
     }

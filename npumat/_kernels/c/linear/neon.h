@@ -30,6 +30,11 @@ INLINE vf multiply_add(vf a, vf b, vf c) {
 INLINE vf minimum(vf a, vf b) { return (vf)vminq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE vu add_halves(vu x, int integers) { return x; }
 
+INLINE vu product_add(vu a, vu b, vu sums) {
+    __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+}
+
 /* Twice each value is a small integer. It is looked up into the top byte of its word. */
 INLINE vf fp4_table(vf scale) { return scale; }
 INLINE vf fp4_values(vu codes, vf scale) {

@@ -34,6 +34,8 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf minimum(vf a, vf b) { return (vf)pick(a < b, (vu)a, (vu)b); }
 INLINE vu add_halves(vu x, int integers) { return x; }
 
+INLINE vu product_add(vu a, vu b, vu sums) { return (vu)((vf)a * (vf)b + (vf)sums); }
+
 INLINE vu dot_add(vu a, vu b, vu sums) {
     vu products = (vu)((vs)a * (vs)b); /* each fits 16 bits */
     return sums + (vu)((vi)(products << 16) >> 16) + (vu)((vi)products >> 16);

@@ -48,7 +48,10 @@ INLINE void store_u16(void *to, vu x);   /* x fits */
 INLINE void store_half(void *to, vf x);
 INLINE vf multiply_add(vf a, vf b, vf c);
 INLINE vf minimum(vf a, vf b);           /* neither is NaN */
-INLINE vu dot_add(vu a, vu b, vu sums);  /* adds to each word the products of its integers */
+/* Add to each word of `sums` the product of its floats, or the products of its integers. These
+ * are assembly where it matters: given intrinsics, GCC copies and spills the sums. */
+INLINE vu product_add(vu a, vu b, vu sums);
+INLINE vu dot_add(vu a, vu b, vu sums);
 INLINE vu add_halves(vu x, int integers); /* its first four words have the same total as x */
 /* The E2M1 values of the low four bits of `codes`, times a scale that went through fp4_table. */
 INLINE vf fp4_table(vf scale);
@@ -72,7 +75,7 @@ APART vf load_last_floats(int format, const void *from, ptrdiff_t count) {
 INLINE vu add_words(vu a, vu b, int integers) { return integers ? a + b : (vu)((vf)a + (vf)b); }
 
 INLINE vu accumulate(vu a, vu b, vu sums, int integers) {
-    return integers ? dot_add(a, b, sums) : (vu)multiply_add((vf)a, (vf)b, (vf)sums);
+    return integers ? dot_add(a, b, sums) : product_add(a, b, sums);
 }
 
 INLINE uint32_t total(vu x, int integers) {
