@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -36,7 +37,7 @@ static int python_failed(PyStatus status)
     return PyStatus_Exception(status);
 }
 
-/* Starts the Python that built this file, and leaves locale, signals and stdio alone. */
+/* Starts the Python that built this file, and leaves the locale and stdio alone. */
 static int start_python(void)
 {
     PyPreConfig before;
@@ -85,9 +86,15 @@ static int extend_path(void)
 
 static void start(void)
 {
+    struct sigaction interrupt;
+    int is_python = Py_IsInitialized();
+
     owner = getpid();
-    running = is_our_python() && (Py_IsInitialized() || start_python()) && extend_path() &&
+    sigaction(SIGINT, NULL, &interrupt);
+    running = is_our_python() && (is_python || start_python()) && extend_path() &&
               npumat_start(&state);
+    if (!is_python) /* importing `signal` takes Ctrl-C over */
+        sigaction(SIGINT, &interrupt, NULL);
 }
 
 /* Whether calls can reach the runtime. They cannot once a Python program is shutting down. */

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import os
+import signal
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from emu._faults import Faults
@@ -43,6 +45,13 @@ class Hosted(VirtualRknn):
         if reason is not self._explained:
             print(f"npumat: virtual {self.chip}: {self.last_error}", file=sys.stderr)
 
+    def _due(self, fault: str) -> bool:
+        due = super()._due(fault)
+        if due and fault == "interrupt":  # a C program needs the real signal
+            os.kill(os.getpid(), signal.SIGINT)
+            return False
+        return due
+
     def _record(self, name: str, arguments: tuple[Any, ...], result: Any) -> None:
         super()._record(name, arguments, result)
         self._state.contexts, self._state.mems = len(self._contexts), self._mems.counts.total()
@@ -56,12 +65,10 @@ def _mark_failed() -> None:
 def start(state: Any, chip: str, version: str, functions: Sequence[str]) -> int:
     """Fill in the entry points. The version was fixed with the library's list of symbols."""
     try:
-        faults = Faults.from_environment()
-    except ValueError as error:
-        print(f"npumat: virtual {chip}: {error}", file=sys.stderr)
+        runtime = Hosted(chip, replace(Faults.from_environment(), version=version), state)
+    except Exception as error:  # such as a cffi of the program's own that does not work
+        print(f"npumat: virtual {chip}: cannot start in {sys.prefix}: {error}", file=sys.stderr)
         return 0
-    faults.version = version
-    runtime = Hosted(chip, faults, state)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(runtime))  # C holds its entry points for good
     for index, name in enumerate(functions):
         state.entries[index] = runtime.ffi.cast("void *", getattr(runtime.lib, name))

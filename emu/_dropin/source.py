@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import cffi
-import ml_dtypes
-import numpy
 
-import npumat
 from emu._dropin.host import MARK_VARIABLE
 from emu._rknn.library import VirtualRknn
 from npumat._library import include_folder, prototypes
@@ -46,6 +44,17 @@ struct npumat_state {
     void *entries[%d];
 };
 """
+# Debian's Python often has cffi's backend without cffi, and the two must be of one version.
+_EXTEND_PATH = """
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
+roots = {roots!a}
+spec = PathFinder.find_spec("_cffi_backend", roots)
+if spec and spec.name not in sys.modules and not find_spec("cffi"):
+    sys.modules[spec.name] = module_from_spec(spec)
+sys.path += [root for root in roots if root not in sys.path]
+"""
 _MODULE = "_npumat_librknnrt"
 _START = """
 from {module} import ffi
@@ -68,7 +77,7 @@ def parts(runtime: VirtualRknn, libpython: Path) -> tuple[str, str, str]:
         "EXECUTABLE": sys.executable,
         "LIBPYTHON": str(libpython),
         "PYTHON_VERSION": "{}.{}".format(*sys.version_info),
-        "EXTEND_PATH": f"import sys\nsys.path += [p for p in {_roots()!a} if p not in sys.path]",
+        "EXTEND_PATH": _EXTEND_PATH.format(roots=_roots()),
         "MARK_VARIABLE": MARK_VARIABLE,
     }
     state = _STATE % len(functions)
@@ -99,8 +108,12 @@ def emit(declarations: str, code: str, start: str, path: Path) -> None:
 
 def _roots() -> list[str]:
     """The folders that hold npumat and what it needs."""
-    packages = npumat, numpy, cffi, ml_dtypes
-    return list(dict.fromkeys(str(Path(str(p.__file__)).absolute().parents[1]) for p in packages))
+    roots = []
+    for name in "npumat", "numpy", "cffi", "_cffi_backend", "pycparser", "ml_dtypes":
+        if (spec := find_spec(name)) and spec.has_location:
+            folder = Path(str(spec.origin)).absolute().parent
+            roots.append(str(folder.parent if spec.submodule_search_locations else folder))
+    return list(dict.fromkeys(roots))
 
 
 def _forwarder(runtime: VirtualRknn, index: int, name: str) -> str:

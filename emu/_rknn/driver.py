@@ -126,11 +126,11 @@ class Driver:
             return None
         claim = self._claim(domain, size, 0)
         try:
-            buffer = self._map(claim, fd, size, cacheable=True)
+            # The library never syncs it, and what its owner does about that cannot be seen.
+            buffer = self._map(claim, fd, size, cacheable=False)
         except OSError:
             self.release(claim)
             return None
-        buffer.device[:] = buffer.cpu
         buffer.importers = 1
         return buffer
 

@@ -114,7 +114,8 @@ class VirtualRknn(Runtime):
         context.core_mask = 0
         if self._chip.cores == 1:
             raise Refusal(FAIL, "this chip has one core")
-        if core_mask not in (0, 1, 2, 4, 0xFFFF):
+        any_core = 0xFFFF if self.version.number >= (2, 0) else 0
+        if core_mask not in (0, 1, 2, 4, any_core):
             raise Refusal(FAIL, f"mask {core_mask} is not one core; any core will be used")
         context.core_mask = core_mask % 0xFFFF
         return 0

@@ -101,6 +101,8 @@ def read_mode(ffi: Any, info: Any, chip: Chip, version: Version) -> Mode:
 
 def check(mode: Mode, shapes: Sequence[Shape]) -> None:
     """Raise what create would answer. The order matters where the codes differ."""
+    if mode.chip.name == "rk3576" and mode.version.number < (2, 0):
+        raise Misuse(f"librknnrt {mode.version.text} predates this chip, and crashes on it")
     _check_options(mode)
     if any(after.k < before.k or after.n < before.n for before, after in pairwise(shapes)):
         raise Refusal(PARAM_INVALID, "K and N must not shrink along the list of shapes")
@@ -133,7 +135,7 @@ def _check_size(mode: Mode, shape: Shape) -> None:
     for name, size, multiple in ("K", shape.k, sub_k), ("N", shape.n, sub_n):
         if size % multiple:
             raise Refusal(PARAM_INVALID, f"{name}={size} must be a multiple of {multiple}")
-    max_k = 4096 if mode.version.number < (1, 6) else mode.chip.max_k
+    max_k = 4096 * 8 // mode.elements.a.bits if mode.version.number < (1, 6) else mode.chip.max_k
     if max_k and shape.k > max_k:
         raise Refusal(PARAM_INVALID, f"K={shape.k} must be at most {max_k}")
 

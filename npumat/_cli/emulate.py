@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 HELP = "run a program with a virtual Rockchip chip behind librknnrt.so"
 
@@ -20,7 +21,13 @@ _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 class _Command(argparse.Action):
     """Takes everything after CHIP, so that the command's options are never read as ours."""
 
-    def __call__(self, parser, namespace, values, option_string=None):  # type: ignore[no-untyped-def]
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
         words = list(values)
         end = words.index("--") if "--" in words else len(words)
         if words and words[0].startswith("-") and end:

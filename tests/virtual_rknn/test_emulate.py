@@ -118,6 +118,11 @@ def test_faults_and_trace(program):
     assert runs[:7] == [" 0"] * 6 + ["-1"]
 
 
+def test_ctrl_c_still_ends_a_c_program(program):
+    done = emulate("rk3588", "--faults", "interrupt=9", "--", program)
+    assert outcome(done) == (-signal.SIGINT, "", "")
+
+
 def test_an_old_version_lacks_symbols_and_models_are_out_of_scope():
     code = (
         "import ctypes; lib = ctypes.CDLL('librknnrt.so');"

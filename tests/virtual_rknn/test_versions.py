@@ -44,7 +44,12 @@ def test_before_2_0_the_layout_fields_are_wider():
     assert matmul.described()["B"]["dims"] == [4, 2, 16, 32]
     assert matmul.described()["C"]["dims"] == [16, 4, 4]
     assert matmul.load().is_right()
-    assert Matmul(runtime, (1, 4128, 64)).status == -5
+
+
+@pytest.mark.parametrize(("type_", "limit"), [(1, 2048), (2, 4096)])
+def test_1_5_2_takes_rows_of_4096_bytes(type_, limit):
+    runtime = virtual(version="1.5.2")
+    assert [Matmul(runtime, (1, k, 64), type=type_).status for k in (limit, limit + 32)] == [0, -5]
 
 
 def test_the_converter_of_2_0_has_seven_arguments():
