@@ -83,14 +83,13 @@ class Guard:
         if self._open_door or self._pid != os.getpid():
             return
         self._dropped.append(loaded)
-        with Uninterrupted():
-            if not self._lock.acquire(blocking=wait):
-                return
-            try:
-                if not (self._busy or self.closed):
-                    self.call(lambda: None)
-            finally:
-                self._lock.release()
+        if not self._lock.acquire(blocking=wait):
+            return
+        try:
+            if not (self._busy or self.closed):
+                self.call(lambda: None)
+        finally:
+            self._lock.release()
 
     def _sweep(self) -> None:
         while self._dropped:
@@ -145,14 +144,14 @@ class Resident:
         return getattr(loaded, method)(*arguments)
 
     def close(self, wait: bool = True) -> None:
-        loaded = self._loaded
-        if loaded is not None:
-            self._guard.residents.discard(id(self))
-            self._guard.release(loaded, wait=wait)
-            self._loaded = None
+        with Uninterrupted():
+            loaded, self._loaded = self._loaded, None  # first, so that no call starts on it
+            if loaded is not None:
+                self._guard.residents.discard(id(self))
+                self._guard.release(loaded, wait=wait)
 
     def __del__(self) -> None:
-        if not self._guard.closed:
+        if self._loaded is not None and not self._guard.closed:
             self.close(wait=False)
 
 

@@ -136,7 +136,7 @@ class Distributed(Closing):
         return ((part, rows) for rows in _shares(m, blocks) for part in range(parts))
 
     def _run(self, jobs: list[tuple[int, Any]]) -> list[Array]:
-        """Each job's product. A job whose worker is lost is tried again where its part goes next."""
+        """Each job's product. One whose worker is lost runs again where its part goes next."""
         results: dict[int, Array] = {}
         for _ in range(_MOST_ATTEMPTS):
             with self._lock:

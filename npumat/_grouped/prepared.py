@@ -51,7 +51,7 @@ class PreparedGrouped(Closing):
         self._shape, self._options = weights.shape, options
         self._request = device if device is None or isinstance(device, str) else choice
         matrix, right = arguments.right(weights, options, "w")
-        self._given = given or right.given
+        self._given, self._form = given or right.given, right.form
         x_given, x_form = arguments.likely_partner(right, options)
         ending = ending_for(x_given, self._given, options)
         need = arguments.need(x_form, right.form, options, ending)
@@ -81,7 +81,7 @@ class PreparedGrouped(Closing):
 
     def __call__(self, x: Any, row_experts: Any = None, *, offsets: Any = None) -> Array:
         self._check_open()
-        job = check_job(x, self._shape, self._given, row_experts, offsets, self._options)
+        job = check_job(x, self._shape, self._form, row_experts, offsets, self._options)
         try:
             next(self._device._sound_routes(job.need))
             return job.routing.scatter(self._multiply(job), job.rows)
@@ -90,7 +90,7 @@ class PreparedGrouped(Closing):
 
     def _multiply(self, job: Job) -> Array:
         if self._native is not None and len(job.x):
-            if is_native(job, self._given):
+            if is_native(job, self._form):
                 y: Array = self._native.multiply(job.x, job.routing.all_offsets(self._shape[0]))
                 return y
             if not self._products:  # another type of x than the native product takes

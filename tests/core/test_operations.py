@@ -109,7 +109,7 @@ def test_cross_broadcasts_and_promotes_like_numpy(shapes, axis):
 
 
 class Racing(Toy):
-    """Two variants. The clock ticks only in the slow one; the other may be wrong in big products."""
+    """Two variants. The clock ticks only in the slow one; the other may err in big products."""
 
     def __init__(self, error):
         super().__init__()
