@@ -19,6 +19,9 @@ def pytest_addoption(parser):
         metavar="NAME[,NAME]",
         help="the devices to test; by default emu and every emulated chip",
     )
+    parser.addoption(
+        "--exhaustive", action="store_true", help="inject a fault at every C call of a cold start"
+    )
 
 
 def pytest_configure(config):

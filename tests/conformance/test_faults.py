@@ -86,24 +86,32 @@ def test_a_fault_in_a_warm_call(device, runtime, name, fault):
     assert nth > 1 or name in ("cross", "matrix_diag")
 
 
+def places(names, exhaustive):
+    """Every call's number, or those of the first two, the middle and the last of each function."""
+    for name in dict.fromkeys(names):
+        found = [nth for nth, other in enumerate(names, 1) if other == name]
+        yield from found if exhaustive else sorted({*found[:2], found[len(found) // 2], found[-1]})
+
+
 @pytest.mark.parametrize("fault", ["fail", "interrupt"])
-def test_a_fault_between_opening_and_closing(device, runtime, fault):
+def test_a_fault_between_opening_and_closing(device, runtime, fault, request):
     def whole_life():
         opened.append(nm.device(device.name, runtime=own))
         assert np.array_equal(nm.matmul(A, B, device=opened[0]), expected)
         opened.pop().close()
 
     expected, own, opened = nm.matmul(A, B, device=device), emu.runtime(runtime.chip), []
-    nth = 1
-    while strikes(own, fault, nth, whole_life):
+    whole_life()
+    names = [call.function for call in own.trace]
+    assert len(names) > 10
+    for nth in places(names, request.config.getoption("exhaustive")):
+        strikes(own, fault, nth, whole_life)
         if opened:
             with opened.pop() as survivor:
                 assert np.array_equal(nm.matmul(A, B, device=survivor), expected)
         if own.live():
             gc.collect()
         assert own.report() == [], nth
-        nth += 1
-    assert nth > 10
 
 
 def test_success_with_zeros_is_caught_at_first_use(device, runtime):

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# What a build depends on: a change to any of these installs again.
+SOURCES := pyproject.toml setup.py $(shell find npumat/_kernels/c -type f)
+
+.PHONY: demo test lint bench soak clean
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/01_matmul.py
+
+test: $(VENV)/.test
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/python .ci/check_imports.py
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.test
+	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m pytest -n auto --exhaustive tests/conformance/test_faults.py
+
+clean:
+	rm -rf $(VENV) build *.egg-info npumat/_kernels/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the project with the extra that the stamp is named after.
+$(VENV)/.%: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@

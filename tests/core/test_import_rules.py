@@ -1,0 +1,28 @@
+import runpy
+
+import pytest
+
+from tests.support import ROOT
+
+CHECK = runpy.run_path(str(ROOT / ".ci" / "check_imports.py"))
+
+
+@pytest.mark.parametrize(
+    ("path", "line", "allowed"),
+    [
+        ("npumat/_matmul.py", "import emu", False),
+        ("npumat/_matmul.py", "from npumat import torch", False),
+        ("npumat/_cli/probe.py", "import emu", True),
+        ("rknpu/_backend.py", "from npumat.backend import Backend", True),
+        ("rknpu/_backend.py", "from emu import runtime", False),
+        ("ascend/_backend.py", "import tests.support", False),
+        ("emu/_rknn/memory.py", "from rknpu._capi import get_ffi", True),
+        ("emu/_rknn/memory.py", "from rknpu._chips import CHIPS", False),
+        ("emu/_rknn/memory.py", "from rknpu import _entry", False),
+        ("emu/_rknn/__init__.py", "from rknpu import _entry", True),
+    ],
+)
+def test_the_checker(tmp_path, path, line, allowed):
+    (tmp_path / path).parent.mkdir(parents=True)
+    (tmp_path / path).write_text(f"def f():\n    {line}\n")
+    assert len(list(CHECK["breaches"](tmp_path))) == (not allowed)
