@@ -107,6 +107,11 @@ def parse_version(text: str) -> Version | None:
     return (int(match[1]), int(match[2]), int(match[3])) if match else None
 
 
+def runtime_max_k(type_: Type, version: Version | None) -> int:
+    """Before 1.6.0 a row of A may have 4096 bytes."""
+    return 4096 * 8 // BITS[type_.a] if version is not None and version < (1, 6, 0) else 2**31
+
+
 def dotted(version: Version) -> str:
     return ".".join(map(str, version))
 

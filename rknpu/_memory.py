@@ -43,7 +43,7 @@ def forget_views(error: BaseException) -> None:
 
 
 class Memory:
-    """One buffer. Views of `bytes` do not keep it allocated, so their holders drop them on close."""
+    """One buffer. Views of `bytes` do not keep it allocated, so holders drop them on close."""
 
     def __init__(self, npu: Connection, size: int, cacheable: bool) -> None:
         self.handle: Handle[Any] = npu.calls.buffer(npu.owner, size, cacheable)

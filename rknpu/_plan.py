@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from rknpu._chips import BITS, KNOWN_RUNTIME, TYPES, Chip, Tile, Type, Version, nbytes
+from rknpu._chips import (
+    BITS,
+    KNOWN_RUNTIME,
+    TYPES,
+    Chip,
+    Tile,
+    Type,
+    Version,
+    nbytes,
+    runtime_max_k,
+)
 
 PAGE = 4096
 #: The most that one run reads of A, or writes of C. With MAX_N it bounds a run's time too.
@@ -85,18 +95,20 @@ def routes(
     float16 x int4, which boards report wrong.
     """
     known = version == KNOWN_RUNTIME
-    codes = [code for code in ((1, 2, 5, 11, 10) if known else (1, 2, 10)) if code in chip.tiles]
-    max_k = chip.segment if known and chip.name == "rk3588" else _SAFE_K
     scratch = SCRATCH
     while scratch > PAGE and 16 * scratch > memory_limit:
         scratch //= 4
-    return [
-        Route(TYPES[code], chip.tiles[code], cores, _INT4_K, True, scratch)
-        if code == 10  # with normal A and C the library submits one task for each row
-        else Route(TYPES[code], chip.tiles[code], cores, max_k, None if known else False, scratch)
-        for code in codes
-        if version is None or version >= TYPES[code].since
-    ]
+    found = []
+    for code in (1, 2, 5, 11, 10) if known else (1, 2, 10):
+        type_ = TYPES[code]
+        if code not in chip.tiles or (version is not None and version < type_.since):
+            continue
+        max_k = chip.segment if known and chip.name == "rk3588" else _SAFE_K
+        max_k, native = min(max_k, runtime_max_k(type_, version)), None if known else False
+        if code == 10:  # with normal A and C the library submits one task for each row
+            max_k, native = _INT4_K, True
+        found.append(Route(type_, chip.tiles[code], cores, max_k, native, scratch))
+    return found
 
 
 def alternatives(route: Route) -> Iterator[tuple[str, Route]]:

@@ -16,7 +16,7 @@ from rknpu._calls import (
     Info,
     Shape,
 )
-from rknpu._chips import TYPES, Chip, Type, Version, dotted, nbytes
+from rknpu._chips import TYPES, Chip, Type, Version, dotted, nbytes, runtime_max_k
 
 _MAX_SHAPES = 512
 _SCALED = {PER_CHANNEL: (3, 7, 8), PER_GROUP: (7, 8, 15)}
@@ -79,7 +79,7 @@ def _too_new(info: Info, version: Version | None) -> str | None:
         (info.b_quant != PER_LAYER, "b_quant", (2, 1, 0)),  # earlier, it means something else
         (info.b_layout == TRANSPOSED, "a transposed B", (2, 1, 0)),
         (len(info.shapes) > 1, "more than one shape", (2, 0, 0)),
-        (info.shapes[-1].k > 4096, "K above 4096", (1, 6, 0)),
+        (info.shapes[-1].k > runtime_max_k(TYPES[info.type], version), "so large a K", (1, 6, 0)),
     )
     for used, feature, since in features:
         if used and version is not None and version < since:

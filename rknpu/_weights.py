@@ -15,7 +15,7 @@ from rknpu._calls import TO_DEVICE
 from rknpu._capi import failure
 from rknpu._memory import forget_views
 from rknpu._plan import Plan, row_tiles
-from rknpu._resources import Resources
+from rknpu._resources import Place, Resources
 from rknpu._stations import Block, Station
 
 _LANE_CALLS = (
@@ -48,7 +48,7 @@ class NpuWeight(Weight):
         self._shape, self._dtype = b.shape, b.dtype
         self._flushes = resources.arenas[keep].cacheable
         self.nbytes = plan.weight_bytes
-        self._place = resources.place(plan, keep)
+        self._place: Place | None = resources.place(plan, keep)
         try:
             self._pack(b)
         except BaseException as error:
@@ -61,7 +61,7 @@ class NpuWeight(Weight):
         try:
             for start, stop, m in row_tiles(len(a), plan.rows):
                 resources.job += 1
-                for index, blocks in enumerate(self._place.chunks):
+                for index, blocks in enumerate(self._chunks()):
                     rows = a[start:stop, index * plan.k : (index + 1) * plan.k]
                     self._run(rows, blocks, m, out[start:stop], add=index > 0)
         except BaseException as error:
@@ -80,13 +80,20 @@ class NpuWeight(Weight):
         return b
 
     def close(self) -> None:
-        self._resources.vacate(self._place)
+        place, self._place = self._place, None
+        if place is not None:
+            self._resources.vacate(place)
+
+    def _chunks(self) -> list[list[Block]]:
+        if self._place is None or not self._place.chunks:
+            raise ValueError("the prepared weight is closed")
+        return self._place.chunks
 
     def _pieces(self, b: Array) -> list[tuple[Block, Array]]:
         k = self._plan.k
         return [
             (block, b[index * k : (index + 1) * k, block.part.column :][:, : block.part.n])
-            for index, blocks in enumerate(self._place.chunks)
+            for index, blocks in enumerate(self._chunks())
             for block in blocks
         ]
 

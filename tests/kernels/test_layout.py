@@ -22,6 +22,7 @@ TILES = [
     ("int8", (16, 32), False),
     ("int8", (64, 32), True),
     ("int8", (16, 32), True),
+    ("int8", (8, 32), True),
     ("uint16", (16, 32), False),
     ("uint16", (8, 32), False),
     ("uint16", (8, 16), False),

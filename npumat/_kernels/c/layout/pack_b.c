@@ -136,7 +136,7 @@ static void pack_panel(const packing *job, ptrdiff_t row, ptrdiff_t column, ptrd
         }
         if (copied < width) memset(staged + i * PANEL + copied, 0, width - copied);
     }
-    int simd = nm_has(1);
+    int simd = nm_has(1) && job->tile_n * size >= 16;
     for (ptrdiff_t i = 0; i < columns; i += job->tile_n) {
         char *to = place(job, row, column + i), *built = simd && !job->nibbles ? to : tile;
         prefetch(to, 2 * (place(job, 0, job->tile_n) - job->out), 1024, 1);
@@ -200,7 +200,7 @@ static int is_valid(const packing *job, const nm_array *out) {
     const nm_array *b = job->b;
     ptrdiff_t size = b->itemsize, n = job->tile_n, k = job->tile_k;
     return holds_exactly(out, job->k, job->n, size, job->nibbles) &&
-           require((k == TILE_K || (k == 16 && size == 2)) && n >= 16 / size && n <= MAX_TILE_N &&
+           require((k == TILE_K || (k == 16 && size == 2)) && n >= 8 && n <= MAX_TILE_N &&
                        !(n & (n - 1)),
                    "the tile is unsupported") &&
            require(job->k >= b->rows && job->n >= b->cols && job->k % k == 0 && job->n % n == 0,

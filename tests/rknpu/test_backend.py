@@ -1,0 +1,307 @@
+"""What is particular to the rknpu device. tests/conformance has what every device must do."""
+
+import contextlib
+import itertools
+import resource
+import traceback
+
+import numpy as np
+import pytest
+
+import npumat as nm
+from npumat._kernels import forced
+from npumat._kernels import layout as kernels
+from rknpu import _resources
+from rknpu._layouts import host_dtype
+from tests.rknpu.board import Board, assert_exact, small
+
+LAYERS = [(64, 192), (192, 96), (96, 256), (128, 128), (64, 384), (256, 96), (160, 96)]
+
+
+def changes(device, action):
+    before = device.stats()
+    action()
+    after = device.stats()
+    return {name: after[name] - before[name] for name in after if name != "kernels"}
+
+
+def assert_multiplies(device, m, k, n, dtype="int8", seed=0):
+    a, b = small((m, k), dtype, seed), small((k, n), dtype, seed + 1)
+    assert_exact(nm.matmul(a, b, device=device), a, b)
+
+
+def assert_mode(backend, mode, m, k, n, keep=True):
+    a, b = small((m, k), host_dtype(mode.a)), small((k, n), host_dtype(mode.b), 1)
+    with contextlib.closing(backend.load(mode, b, keep=keep)) as weight:
+        out = np.full((m, n), 77, mode.c)
+        weight.multiply(a, out)
+        assert_exact(out, a, b)
+        assert np.array_equal(weight.read(), b)
+
+
+@contextlib.contextmanager
+def descriptors(count):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.rig
+def test_every_mode_and_its_check_shapes_reach_every_core(board):
+    device = board.device()
+    backend, cores = device._backend, device._backend.describe()["cores"]
+    for mode in backend.modes():
+        shapes = backend.check_shapes
+        used = changes(device, lambda: [assert_mode(backend, mode, *x) for x in shapes])  # noqa: B023
+        busy = [core for core in cores if used[f"core{core}_runs"]]
+        assert busy == (cores[:1] if "1 core" in mode.variant else cores), mode
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize(
+    "shape", [(3, 8300, 33), (2, 40, 12400), (700, 40, 70), (300, 500, 20)], ids=str
+)
+def test_each_way_of_splitting(board, shape):
+    backend = board.device()._backend
+    for mode in backend.modes():
+        if not mode.variant:
+            assert_mode(backend, mode, *shape, keep=mode.a == "int8")
+
+
+@pytest.mark.rig
+def test_without_the_c_kernels(rk3588):
+    with forced("numpy"):
+        backend = rk3588.device()._backend
+        for mode in backend.modes():
+            assert_mode(backend, mode, 5, 500, 200)
+
+
+@pytest.mark.rig
+def test_int4_sums_pass_int16(rk3588):
+    codes = np.full((1024, 512), -8, np.int8)
+    q = nm.AffineArray(codes, np.ones((1024, 1), np.float32), format="int4", axis=1)
+    device = rk3588.device()
+    assert "int4 x int4" in str(nm.explain(q[:2], q.T, device=device))
+    assert (nm.matmul(q[:2], q.T, device=device) == 32768).all()
+
+
+@pytest.mark.rig
+def test_chosen_cores_and_domain(rk3588):
+    device = rk3588.device(cores=[2, 0], iommu_domain=3)
+    used = changes(device, lambda: assert_multiplies(device, 4, 128, 256))
+    assert used["core0_runs"] > used["core1_runs"] == 0 < used["core2_runs"]
+    assert rk3588.runtime is None or rk3588.runtime.counters["core1"] == 0
+
+
+@pytest.mark.rig
+def test_200_weights_in_rotation(rk3588):
+    weights = [small(LAYERS[index % 7], seed=index) for index in range(200)]
+
+    def rotate():
+        for m, (layer, b) in zip(range(1, 301), itertools.cycle(zip(layers, weights, strict=True))):
+            a = small((m, len(b)))
+            c = layer(a)
+            assert_exact(c[[0, -1]], a[[0, -1]], b)
+
+    with descriptors(1024):
+        device = rk3588.device()
+        layers = [nm.prepare(b, device=device) for b in weights]
+        used = changes(device, rotate)
+    assert used["runs"] >= 900
+    assert used["contexts_created"] == used["buffers_created"] == used["windows_created"] == 0
+    assert used["weights_packed"] == used["flushed_bytes"] == 0
+    assert device.stats()["buffers"] < 20
+
+
+@pytest.mark.rig
+def test_2000_cycles_leave_no_handle(rk3588):
+    device, b = rk3588.device(), small((64, 192))
+    nm.prepare(b, device=device).close()
+    used = changes(device, lambda: [nm.prepare(b, device=device).close() for _ in range(2000)])
+    assert used["weights_packed"] == 2000
+    assert used["handles"] == used["bytes"] == used["contexts_created"] == 0
+
+
+@pytest.mark.rig
+def test_one_shot_products_reuse_their_memory(board):
+    device = board.device()
+
+    def products():
+        for seed, (k, n) in enumerate(LAYERS[:3] * 2):
+            assert_multiplies(device, 3, k - seed, n - seed, seed=seed)
+
+    products()
+    used = changes(device, products)
+    assert used["contexts_created"] == used["buffers_created"] == used["windows_created"] == 0
+    assert used["flushed_bytes"] == 2 * sum(k * n for k, n in LAYERS[:3])
+
+
+@pytest.mark.rig
+def test_freed_space_is_reused_and_empty_arenas_are_returned(rk3588):
+    device, a = rk3588.device(), small((2, 256))
+    weights = [small((256, 384), seed=seed) for seed in range(30)]
+    nm.prepare(weights[0], device=device).close()
+    empty = device.stats()["bytes"]
+    layers = [nm.prepare(b, device=device) for b in weights]
+
+    def replace():
+        for index in range(0, 30, 2):
+            layers[index].close()
+            weights[index] = ~weights[index]
+            layers[index] = nm.prepare(weights[index], device=device)
+
+    assert changes(device, replace)["buffers_created"] == 0
+    for layer, b in zip(layers, weights, strict=True):
+        with layer:
+            assert_exact(layer(a), a, b)
+    assert device.stats()["bytes"] == empty
+
+
+def test_endless_new_shapes_stay_within_bounds():
+    with Board("emu:rk3566") as board:
+        device = board.device()
+        for step in range(1, 60):
+            assert_multiplies(device, 1, 32 * step, 16)
+        stats = device.stats()
+        assert stats["contexts_created"] > 58
+        assert 9 * (stats["contexts"] - 1) <= 256 + 9 * 2
+        assert stats["buffers"] < 12
+
+
+@pytest.mark.rig
+def test_more_shapes_than_descriptors_evict_few(rk3588, monkeypatch):
+    monkeypatch.setattr(_resources, "fd_budget", lambda: 9 * 6)
+    device, weights = rk3588.device(cores=[0]), [small((32 * n, 32)) for n in range(1, 9)]
+    layers = [nm.prepare(b, device=device) for b in weights]
+
+    def rotate():
+        for layer, b in zip(layers, weights, strict=True):
+            assert_exact(layer(b.T[:2]), b.T[:2], b)
+            assert device.stats()["contexts"] <= 7
+
+    rotate()
+    assert 0 < changes(device, rotate)["contexts_created"] <= 3
+
+
+def test_caches_give_way_when_descriptors_run_out():
+    with Board("emu:rk3588", fds=80) as board:
+        device, weights = board.device(), [small(shape) for shape in LAYERS]
+        layers = [nm.prepare(b, device=device) for b in weights]
+        for layer, b in zip(layers, weights, strict=True):
+            assert_exact(layer(b.T[:2]), b.T[:2], b)
+
+
+def test_a_full_device_raises_and_recovers():
+    with Board("emu:rk3588", memory=24 << 20) as board:
+        device = board.device()
+        with pytest.raises(nm.DeviceError, match="out of NPU memory"):
+            nm.prepare(np.zeros((4096, 8192), np.int8), device=device)
+        assert_multiplies(device, 3, 200, 100)
+
+
+@pytest.mark.rig
+def test_the_memory_limit_holds(board):
+    limit = 1 << 20
+    device, b, layers = board.device(memory_limit=limit), small((256, 512)), []
+    assert_multiplies(device, 600, 300, 200)
+    with pytest.raises(nm.UnsupportedError, match=f"memory_limit={limit} allows"):
+        nm.prepare(small((1024, 1024)), device=device)
+    with pytest.raises(nm.UnsupportedError, match=f"memory_limit={limit} has"):
+        layers.extend(nm.prepare(b, device=device) for _ in range(9))
+    assert len(layers) >= 5
+    assert device.stats()["bytes"] <= limit
+    assert_exact(layers[0](b.T[:70]), b.T[:70], b)
+    layers.clear()
+    assert_multiplies(device, 3, 512, 1024)
+
+
+def test_a_weight_beyond_the_domain_is_refused_before_any_call():
+    with Board("emu:rk3588") as board:
+        backend = board.device()._backend
+        board.runtime.calls.clear()
+        for shape in (65536, 65536), (1, 2**50), (1, 2**31), (2**31, 1):
+            with pytest.raises(nm.UnsupportedError, match="IOMMU domain 0"):
+                backend.load(backend.modes()[0], np.broadcast_to(np.float16(1), shape), keep=True)
+        assert not board.runtime.calls
+
+
+@pytest.mark.parametrize("version", ["1.5.2", "1.6.0", "2.0.0b0", "2.1.0", "2.5.0"])
+@pytest.mark.parametrize("chip", ["rk3588", "rk3566"])
+def test_other_runtimes_get_the_safe_subset(chip, version):
+    with Board(f"emu:{chip}", version=version) as board:
+        backend = board.device()._backend
+        assert backend.describe()["safe_subset"]
+        for mode, keep in itertools.product(backend.modes(), (True, False, False)):
+            assert_mode(backend, mode, 5, 4200, 70, keep)
+            assert_mode(backend, mode, 70, 30, 410, keep)
+
+
+def test_flushes_are_counted_where_weights_must_be_cacheable():
+    with Board("emu:rk3588", version="1.6.0") as board:
+        device, a = board.device(), small((1, 128))
+        layers = [nm.prepare(small((128, 192)), device=device) for _ in range(2)]
+        used = changes(device, lambda: [layers[index](a) for index in (0, 0, 1, 0)])
+        assert used["flushed_bytes"] == 3 * 128 * 192
+
+
+def test_autotune_has_layouts_and_core_splits():
+    with Board("emu:rk3588") as board:
+        modes = board.device()._backend.modes()
+    assert {
+        mode.variant for mode in modes if mode.a == "int8" and mode.strategies == ("autotune",)
+    } == {
+        f"{layout} A/C, {cores}"
+        for layout in ("normal", "native")
+        for cores in ("3 cores", "1 core")
+    }
+
+
+@pytest.mark.parametrize(("version", "keep"), [(None, True), (None, False), ("1.6.0", True)])
+def test_a_failure_of_each_call_in_turn(version, keep):
+    def life():
+        backend = opened[0] if opened else opened.append(board.device()._backend) or opened[0]
+        for m in 1, 20:
+            assert_mode(backend, backend.modes()[0], m, 4100, 32, keep)
+
+    failures = 0
+    for nth in itertools.count(1):
+        with Board("emu:rk3576" if version is None else "emu:rk3588", version=version) as board:
+            faults, opened = board.runtime.faults, []
+            faults.fail = nth
+            try:
+                life()
+            except (nm.DeviceError, nm.UnavailableError):
+                failures += 1
+                life()
+            if faults.fail is not None:
+                faults.fail = None
+                break
+    assert failures > 0.9 * (nth - 1) > 30
+
+
+def test_a_failed_run_names_its_function():
+    with Board("emu:rk3588") as board:
+        device = board.device()
+        assert_multiplies(device, 1, 128, 128)
+        board.runtime.faults.function, board.runtime.faults.timeout = "rknn_matmul_run", 2
+        with pytest.raises(nm.DeviceError, match="RKNN_ERR_TIMEOUT") as caught:
+            assert_multiplies(device, 1, 128, 128)
+        assert (caught.value.function, caught.value.code) == ("rknn_matmul_run", -2)
+
+
+@pytest.mark.parametrize("kernel", ["pack_a", "pack_b"])
+def test_a_traceback_holds_no_view_of_device_memory(monkeypatch, kernel):
+    def fail(_matrix, view, *_):
+        raise MemoryError
+
+    with Board("emu:rk3588") as board:
+        device = board.device()
+        assert_multiplies(device, 1, 64, 64)
+        monkeypatch.setattr(kernels, kernel, fail)
+        with pytest.raises(MemoryError) as caught:
+            assert_multiplies(device, 1, 64, 64)
+    frames = [frame for frame, _ in traceback.walk_tb(caught.tb)]
+    assert (frames[-1].f_code.co_name, dict(frames[-1].f_locals)) == ("fail", {})
