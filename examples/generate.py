@@ -41,7 +41,7 @@ class Linear:
     """x @ weight.T on a device, at one of the precisions."""
 
     def __init__(self, weight, precision, device):
-        # A few activations are hundreds of times the rest, and would round those to zero in int8.
+        # A few activations are far larger than the rest of their row, and would set its scale.
         self.rotated = precision == "int8"
         if precision == "int8":
             weight = rotate(weight)
