@@ -27,12 +27,12 @@ class Context:
         self._driver, self._complain = driver, complain
         self.tensors = [rules.tensors(mode, shape) for shape in shapes]
         self._roles = {tensor.name: role for role, tensor in self.tensors[0].items()}
-        largest = self.tensors[-1]["B"]
+        largest = rules.tensors(mode, rules.largest(shapes))["B"]
         if mode.b_layout == NORMAL:  # one converted B serves every shape
             for tensors in self.tensors:
                 tensors["B"] = tensors["B"]._replace(size=largest.size)
         private_size = 2 * pages.PAGE + max(largest.size, 0) * (mode.b_layout != NATIVE)
-        self.scales = Scales(mode, shapes[-1])
+        self.scales = Scales(mode, rules.largest(shapes))
         self.claim: Claim = driver.reserve(
             mode.domain, private_size, rules.private_fds(mode, shapes)
         )

@@ -104,7 +104,8 @@ def check(mode: Mode, shapes: Sequence[Shape]) -> None:
     if mode.chip.name == "rk3576" and mode.version.number < (2, 0):
         raise Misuse(f"librknnrt {mode.version.text} predates this chip, and crashes on it")
     _check_options(mode)
-    if any(after.k < before.k or after.n < before.n for before, after in pairwise(shapes)):
+    shrinks = any(after.k < before.k or after.n < before.n for before, after in pairwise(shapes))
+    if shrinks and mode.b_layout != TRANSPOSED:
         raise Refusal(PARAM_INVALID, "K and N must not shrink along the list of shapes")
     if mode.type not in mode.chip.types or not mode.version.has_type(mode.type):
         raise Refusal(PARAM_INVALID, f"this chip and version have no matmul type {mode.type}")
@@ -175,7 +176,11 @@ def tensors(mode: Mode, shape: Shape) -> dict[str, Tensor]:
     }
 
 
+def largest(shapes: Sequence[Shape]) -> Shape:
+    return Shape(*map(max, zip(*shapes, strict=True)))
+
+
 def private_fds(mode: Mode, shapes: Sequence[Shape]) -> int:
     """A context's own buffers: commands, tasks for each shape, B, scales, and partial sums."""
-    own_b, partial_sums = mode.b_layout != NATIVE, shapes[-1].k > mode.segment
+    own_b, partial_sums = mode.b_layout != NATIVE, largest(shapes).k > mode.segment
     return 1 + len(shapes) + own_b + bool(mode.quant) + partial_sums

@@ -146,6 +146,15 @@ def test_each_shape_has_its_own_a_and_c_but_one_native_b():
     assert matmul.is_right()
 
 
+def test_shapes_may_shrink_only_with_a_transposed_b():
+    runtime, shapes = virtual(), [(2, 128, 128), (2, 96, 64)]
+    assert Matmul(runtime, shapes, B_layout=NATIVE).status == -5
+    matmul = Matmul(runtime, shapes, B_layout=TRANSPOSED)
+    for shape in shapes:
+        assert matmul.select(shape) == 0
+        assert matmul.load().is_right()
+
+
 @pytest.mark.parametrize("b_layout", [NORMAL, NATIVE, TRANSPOSED])
 def test_shapes_may_grow_in_k_and_n(b_layout):
     runtime, shapes = virtual(), [(1, 64, 32), (4, 128, 64)]
