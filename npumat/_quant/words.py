@@ -57,7 +57,7 @@ def words_to_data(words: Array, format: str, length: int) -> Array:
         raw = np.ascontiguousarray(words[block], "<u4").view(np.uint8)
         np.bitwise_xor(raw[..., : data.shape[-1]], SIGN_BITS[format], out=data[block])
     if format == "int4" and length % 2:
-        data[..., -1] &= 15
+        data[..., -1] &= np.uint8(15)
     return data
 
 
@@ -66,7 +66,7 @@ def data_to_words(data: Array, format: str, length: int) -> Array:
     raw = np.zeros((*data.shape[:-1], group_count(length, PER_WORD[format]) * 4), np.uint8)
     np.bitwise_xor(data, SIGN_BITS[format], out=raw[..., : row_bytes(format, length)])
     if format == "int4" and length % 2:
-        raw[..., length // 2] &= 15
+        raw[..., length // 2] &= np.uint8(15)
     return raw.view("<i4")
 
 

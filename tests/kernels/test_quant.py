@@ -78,6 +78,14 @@ def test_decoding_into_any_strides(isa, dtype):
         assert not room.any()
 
 
+def test_groups_in_activation_order_across_spans(isa):
+    rng = np.random.default_rng(0)
+    q = nm.quantize(rng.standard_normal((3, 1030)), "int4", axis=1, group_size=10, symmetric=False)
+    groups = rng.permutation(1030).astype(np.int32) // 10
+    expected = (q.codes - q.zero_points[:, groups]) * q.scales[:, groups]
+    assert_same(decode_rows(q._rows._replace(group_index=groups)), expected)
+
+
 @pytest.mark.parametrize(
     "changes",
     [

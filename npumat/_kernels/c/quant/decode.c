@@ -14,25 +14,48 @@ NM_INLINE const uint8_t *read_codes(const quant_job *job, ptrdiff_t row, ptrdiff
     return buffer;
 }
 
+typedef struct {
+    float scale, zero;
+} affine_group;
+
+NM_INLINE affine_group read_group(const quant_job *job, ptrdiff_t row, ptrdiff_t group) {
+    float scale = load_float(item(&job->scales, row, group), job->scale_type);
+    return (affine_group){scale, (float)zero_point(job, row, group)};
+}
+
+NM_INLINE void decode_runs(const quant_job *job, ptrdiff_t row, ptrdiff_t start, ptrdiff_t count,
+                           const int8_t *restrict codes, float *restrict out) {
+    for (ptrdiff_t i = 0, group = start / job->group_size; i < count; group++) {
+        affine_group g = read_group(job, row, group);
+        for (ptrdiff_t stop = run_end(job, group, start + count) - start; i < stop; i++)
+            out[i] = ((float)codes[i] - g.zero) * g.scale;
+    }
+}
+
+/* Columns in activation order. The row's groups are read once, if they fit in a table. */
+NM_INLINE void decode_scattered(const quant_job *job, ptrdiff_t row, ptrdiff_t start,
+                                ptrdiff_t count, const int8_t *restrict codes, float *restrict out) {
+    const int32_t *groups = (const int32_t *)job->group_index.data + start;
+    const ptrdiff_t known = job->scales.cols <= count ? job->scales.cols : 0;
+    affine_group table[SPAN];
+    for (ptrdiff_t group = 0; group < known; group++) table[group] = read_group(job, row, group);
+    for (ptrdiff_t i = 0; i < count; i++) {
+        affine_group g = known ? table[groups[i]] : read_group(job, row, groups[i]);
+        out[i] = ((float)codes[i] - g.zero) * g.scale;
+    }
+}
+
 NM_INLINE void decode_affine(const quant_job *job, ptrdiff_t begin, ptrdiff_t end) {
-    const int32_t *groups = (const int32_t *)job->group_index.data;
     uint8_t buffer[SPAN];
     for (ptrdiff_t row = begin; row < end; row++)
         for (ptrdiff_t start = 0; start < job->values.cols; start += SPAN) {
             ptrdiff_t count = NM_MIN(SPAN, job->values.cols - start);
-            const int8_t *restrict codes = (void *)read_codes(job, row, start, count, 8, buffer);
-            float *restrict out = (float *)nm_row(&job->values, row) + start;
-            for (ptrdiff_t i = 0; groups && i < count; i++) {
-                ptrdiff_t group = groups[start + i];
-                float scale = load_float(item(&job->scales, row, group), job->scale_type);
-                out[i] = (float)(codes[i] - zero_point(job, row, group)) * scale;
-            }
-            for (ptrdiff_t i = 0, group = start / job->group_size; !groups && i < count; group++) {
-                float scale = load_float(item(&job->scales, row, group), job->scale_type);
-                float zero = (float)zero_point(job, row, group);
-                for (ptrdiff_t stop = run_end(job, group, start + count) - start; i < stop; i++)
-                    out[i] = ((float)codes[i] - zero) * scale;
-            }
+            const int8_t *codes = (const int8_t *)read_codes(job, row, start, count, 8, buffer);
+            float *out = (float *)nm_row(&job->values, row) + start;
+            if (job->group_index.data)
+                decode_scattered(job, row, start, count, codes, out);
+            else
+                decode_runs(job, row, start, count, codes, out);
         }
 }
 QUANT_TASK(decode_affine)
