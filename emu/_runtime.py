@@ -96,13 +96,13 @@ class Runtime(ABC):
         self.misuse.append(f"{name}: {reason}")
         print(f"npumat: virtual {self.chip}: {name}: {reason}", file=sys.stderr)
 
-    def _product(self, a: Array, b: Array) -> Array:
+    def _product(self, a: Array, b: Array, out: Array | None = None) -> Array:
         """The float32 or int32 sums of `a @ b`, under the faults that change numbers."""
         from emu._products import product
 
         if self.faults.flush_subnormals:
             a, b = _flushed(a), _flushed(b)
-        c = product(a, b)
+        c = product(a, b, out)
         if self.faults.zeros:
             c[...] = 0
         return c
