@@ -13,7 +13,7 @@ from emu._rknn.tables import PER_GROUP, TRANSPOSED
 from npumat._dtypes import Array, DType, by_name
 from npumat._kernels.elementwise import convert
 
-Product = Callable[[Array, Array], Array]
+Product = Callable[[Array, Array, Array], Array]
 
 # B is never kept decoded, as the program may write it at any time. For a few rows of A it is
 # untiled in pieces that stay in the cache, so that it crosses the memory bus once.
@@ -62,10 +62,13 @@ def multiply(
     (m, k, n), elements = shape, mode.elements
     rows = layouts.read_runs(a, m, mode.chip.run_bytes) if mode.native_ac else a.reshape(m, -1)
     values, dtype = layouts.decode(rows, elements.a), by_name(elements.c.dtype)
+    wide = by_name("int32" if values.dtype.kind == "i" else "float32")
     total = None
     with np.errstate(all="ignore"):
         for index, start in enumerate(range(0, k, mode.segment)):
-            sums = _sums(mode, shape, values[:, start : start + mode.segment], b, start, product)
+            in_place = not start and dtype == wide and not mode.native_ac
+            sums = c.view(wide).reshape(m, n) if in_place else np.empty((m, n), wide)
+            _sum_segment(mode, values[:, start : start + mode.segment], b, start, sums, product)
             sums = _scaled(sums, scales.multipliers(index, n))
             if total is not None and _adds_to_first_row_only(mode):
                 total[0] += sums[0]
@@ -81,20 +84,19 @@ def multiply(
         c[...] = layouts.encode(result, elements.c)
 
 
-def _sums(mode: Mode, shape: Shape, a: Array, b: Array, start: int, product: Product) -> Array:
-    """The product of one segment: `a` is its columns of A, and `start` its first row of B."""
-    element, n, stop = mode.elements.b, shape.n, start + a.shape[1]
+def _sum_segment(mode: Mode, a: Array, b: Array, start: int, out: Array, product: Product) -> None:
+    """`a` is one segment's columns of A, and `start` its first row of B."""
+    element, (m, n), stop = mode.elements.b, out.shape, start + a.shape[1]
     if mode.b_layout == TRANSPOSED:
-        return product(a, layouts.decode(b, element).reshape(n, -1)[:, start:stop].T)
+        product(a, layouts.decode(b, element).reshape(n, -1)[:, start:stop].T, out)
+        return
     sub_n, sub_k = mode.chip.tile(mode.type)
     tiles = b[start * n * element.bits // 8 : stop * n * element.bits // 8]
-    step = n if shape.m > _FEW_ROWS else max(1, _PIECE_BYTES * n // tiles.size // sub_n) * sub_n
-    pieces = []
+    step = n if m > _FEW_ROWS else max(1, _PIECE_BYTES * n // tiles.size // sub_n) * sub_n
     for first in range(0, n, step):
         columns = slice(first, first + step)
         piece = layouts.read_tiles(tiles, columns, n, sub_n, sub_k * element.bits // 8)
-        pieces.append(product(a, layouts.decode(piece, element).T))
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+        product(a, layouts.decode(piece, element).T, out[:, columns])
 
 
 def _scaled(sums: Array, multipliers: Array | None) -> Array:
