@@ -31,9 +31,6 @@ class Connection(NamedTuple):
     def version(self) -> Version | None:
         return parse_version(self.runtime)
 
-    def is_before(self, version: Version) -> bool:
-        return self.version is not None and self.version < version
-
 
 def integer(value: Any, name: str, low: int, high: int) -> int:
     """`value` as an int from `low` to `high`; errors name it."""
@@ -110,14 +107,17 @@ def _identify(calls: Calls, tile: Tile, asked: Chip | None, version: Version | N
 
 
 def _is_rk3588(calls: Calls, asked: Chip | None, version: Version | None) -> bool:
-    """Only it has int4 x int4. An RK3576 prints an error when asked, so its name is believed."""
-    rk3576 = CHIPS["rk3576"]
-    if asked is rk3576 or (asked is None and rk3576 in map(chip_named, _system.socs())):
-        return False
+    """Tells it from an RK3576. A refusal prints an error, so ask for the likelier one's type."""
     if version is not None and version < (2, 0, 0):  # older than the RK3576
         return True
+    if CHIPS["rk3576"] in ([asked] if asked else map(chip_named, _system.socs())):
+        return not _accepts(calls, 11)
+    return _accepts(calls, 10)
+
+
+def _accepts(calls: Calls, type_: int) -> bool:
     try:
-        calls.context(Info(10, _SMALLEST, ac_layout=NATIVE))[0].close()
+        calls.context(Info(type_, _SMALLEST, ac_layout=NATIVE))[0].close()
     except DeviceError as error:
         if error.code != _REFUSED:
             raise

@@ -102,7 +102,8 @@ class Npu(Closing):
 
     def import_fd(self, fd: int, size: int | None = None) -> Buffer:
         """The first `size` bytes, or all, of a dma-buf. `fd` stays the caller's to close."""
-        buffer = import_buffer(self._npu, fd, size)
+        with self._npu.owner.borrow():
+            buffer = import_buffer(self._npu, fd, size)
         self._made.add(buffer)
         return buffer
 

@@ -264,7 +264,7 @@ def test_a_failure_of_each_call_in_turn(version, keep):
     def life():
         backend = opened[0] if opened else opened.append(board.device()._backend) or opened[0]
         for m in 1, 20:
-            assert_mode(backend, backend.modes()[0], m, 4100, 32, keep)
+            assert_mode(backend, backend.modes()[0], m, 4100, 32 if version is None else 16, keep)
 
     failures = 0
     for nth in itertools.count(1):

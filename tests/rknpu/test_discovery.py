@@ -70,13 +70,15 @@ def test_a_named_rk3576_is_not_made_to_print_an_error(system):
     system.soc("rk3576")
     with Board("emu:rk3576") as board:
         assert board.npu().chip == "rk3576"
-        assert board.runtime.calls["rknn_matmul_create"] == 1
+        assert not any(call.result for call in board.runtime.trace)
 
 
-@pytest.mark.parametrize("virtual", ["rk3576", "rk3566"])
-def test_a_wrong_name_is_refused(virtual):
-    with pytest.raises(nm.UnavailableError, match=f"answers as an {virtual}.*not as the rk3588"):
-        chip_of(virtual, chip="rk3588")
+@pytest.mark.parametrize(
+    ("virtual", "name"), [("rk3576", "rk3588"), ("rk3588", "rk3576"), ("rk3566", "rk3562")]
+)
+def test_a_wrong_name_is_refused(virtual, name):
+    with pytest.raises(nm.UnavailableError, match=f"answers as an {virtual}.*not as the {name}"):
+        chip_of(virtual, chip=name)
 
 
 def test_an_unknown_name_is_refused(monkeypatch):
