@@ -28,7 +28,7 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     if not (a.size and b.size):
         out[...] = 0
     elif not integers:
-        stored = name_of(b.dtype) in ("float16", "bfloat16")
+        stored = name_of(b.dtype) in ("float16", "bfloat16") and b.dtype.isnative
         b = b if stored else convert(b, _FLOAT32)
         dense_product(_aligned(convert(a, _FLOAT32)), _aligned(b).T, out)
     elif a.dtype == b.dtype == np.int8:

@@ -7,6 +7,7 @@ import numpy as np
 from npumat._dtypes import Array
 from npumat._kernels import panels
 from npumat._kernels.products import unpack_nibbles
+from npumat._quant.decode import _values
 from npumat._quant.rows import Rows
 
 _TILE = 32
@@ -24,9 +25,7 @@ def nibble_product(a: Array, b: Array, out: Array) -> None:
 
 
 def quantized_product(a: Array, b: Rows, out: Array) -> None:
-    from npumat._quant import decode_rows
-
-    panels.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
+    panels.float_product(a, lambda rows, to: np.copyto(to, _values(b.select(rows), to.dtype)), out)
 
 
 def residue_first_product(a: Array, b: Array, out: Array) -> None:

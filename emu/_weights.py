@@ -10,7 +10,7 @@ import numpy as np
 from npumat._dtypes import Array
 from npumat._kernels import products
 from npumat._kernels.elementwise import convert
-from npumat._quant.rows import Rows
+from npumat._quant import Rows, from_rows
 from npumat.backend import Weight
 
 #: (a [M,K], b [N,K], out [M,N])
@@ -75,8 +75,6 @@ class Quantized(Weight):
         self._product(a if self._order is None else a.take(self._order, axis=1), self._rows, out)
 
     def read(self) -> Any:
-        from npumat._quant import from_rows
-
         rows = self._rows
         if self._order is not None:
             places = np.argsort(self._order).astype(np.int32)

@@ -15,7 +15,7 @@ from npumat._dtypes import Array, name_of
 from npumat._kernels import panels
 from npumat._kernels.elementwise import contiguous_rows, convert
 from npumat._kernels.loader import native
-from npumat._quant.rows import Rows
+from npumat._quant import Rows, decode_rows
 
 _ANY = sys.maxsize
 #: The most rows of A that the kernels take, for floats and for integers. BLAS takes more.
@@ -27,7 +27,7 @@ _MOST_ROWS = {
     "neon+dotprod": (64, _ANY),
 }
 _MOST_FLOAT32_ROWS = 256  # BLAS reads float32 as it is, so a kernel only saves it a packed copy
-_FEW_ROWS = 4  # up to here, reading a [K,N] matrix in place beats transposing it
+_FEW_ROWS = 12  # up to here, reading a [K,N] matrix in place beats transposing it
 _TINY = 2**14  # multiplications that cost less than a call of NumPy
 _TRANSPOSED_BYTES = 2**22
 _GROUP_MULTIPLE = 32
@@ -85,17 +85,15 @@ def _dense_on_blas(a: Array, b: Array, out: Array, by_columns: bool) -> None:
 def quantized_product(a: Array, b: Rows, out: Array) -> None:
     """B is affine or MX. Each weight is its float32 value, as `decode_rows` gives it."""
     kernels = _kernels_for(len(a), integer=False)
-    if kernels is not None and kernels_read(b):
+    if kernels is not None and _kernels_read(b):
         name = b.format if b.format.startswith("mx") else f"affine_{b.format}"
         factors = (b.scales, name_of(b.scales.dtype), b.zero_points, b.group_size)
-        kernels.multiply_rows(name, contiguous_rows(a), b.data, out, *factors)
+        kernels.multiply_rows(name, contiguous_rows(a), contiguous_rows(b.data), out, *factors)
         return
-    from npumat._quant import decode_rows
-
     panels.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
 
 
-def kernels_read(b: Rows) -> bool:
+def _kernels_read(b: Rows) -> bool:
     """Whether its groups are runs that the kernels' vectors do not straddle."""
     whole = b.group_size >= b.length or b.group_size % _GROUP_MULTIPLE == 0
     return whole and b.group_index is None and b.scales.flags.aligned

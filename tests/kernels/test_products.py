@@ -87,7 +87,7 @@ def test_dense_products_take_any_strides(isa, name, m):
 
 
 @pytest.mark.parametrize("name", ["float16", "int8"])
-@pytest.mark.parametrize("shape", [(2, 1030, 2100), (9, 2100, 2100), (700, 8200, 13)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 1030, 2100), (13, 2100, 2100), (700, 8200, 13)], ids=str)
 def test_large_products_span_threads_panels_and_slabs(isa, name, shape):
     m, k, n = shape
     a = integers((m, k), np.int8 if name == "int8" else np.float32, -9, 9)
@@ -150,6 +150,22 @@ def test_every_mx_code_has_its_value(isa, format, scale):
         for m in (1, 21):
             found = multiply(products.quantized_product, np.ones((m, k), np.float32), b, count)
             np.testing.assert_array_equal(found[-1], decode_rows(b)[:, 0])
+
+
+@rig
+@pytest.mark.parametrize(("k", "group"), [(128, 128), (640, 256), (4352, 128), (512, 512)])
+def test_one_row_by_int4_in_long_groups(isa, k, group):
+    a = np.random.default_rng(k).standard_normal((1, k), np.float32)
+    b = quantized("int4", 301, k, group)
+    assert_close(multiply(products.quantized_product, a, b, 301), a, decode_rows(b))
+
+
+@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize("m", [1, 5])
+def test_huge_activations_by_tiny_scales_do_not_overflow(isa, format, m):
+    a, b = np.full((m, 64), 3e38, np.float32), quantized(format, 5, 64, scale_type="float32")
+    b = b._replace(scales=b.scales * np.float32(1e-30))
+    assert_close(multiply(products.quantized_product, a, b, 5), a, decode_rows(b))
 
 
 def test_the_padding_of_a_ragged_group_cannot_overflow(isa):

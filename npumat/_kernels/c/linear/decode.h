@@ -54,27 +54,31 @@ APART void fill_window(const product *p, ptrdiff_t row, ptrdiff_t first, ptrdiff
     }
 }
 
-/* One group's scale and zero point, in the form that `decode` wants. */
+/* One group's scale and zero point, in the form that `decode` wants. An affine group that is
+ * `unscaled` gives code - zero point. */
 typedef struct {
-    vf scale, zero, odd_zero;
+    vf scale, zero, odd_zero, table;
 } group;
 
-INLINE group open_group(int format, const window *w, ptrdiff_t index) {
-    if (!is_scaled(format)) return (group){{0}};
-    vf scale = splat(w->scale[index]), zero = splat(w->zero[index]);
-    if (format == FP4) return (group){fp4_table(scale)};
-    if (format != AFFINE4) return (group){scale, zero};
+INLINE group open_group(int format, const window *w, ptrdiff_t index, int unscaled) {
+    group g = {0};
+    if (!is_scaled(format)) return g;
+    g.scale = splat(unscaled ? 1 : w->scale[index]);
+    g.zero = splat(w->zero[index]);
+    if (format == FP4) g.table = fp4_table(g.scale);
+    if (format != AFFINE4) return g;
 #if LANES == 16
-    return (group){((vf){0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1} - zero) * scale};
-#else
-    return (group){scale, zero + (0x1p23f + 8), zero + (0x1p19f + 8)};
+    g.table = ((vf){0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1} - g.zero) * g.scale;
 #endif
+    g.odd_zero = g.zero + (0x1p19f + 8);
+    g.zero += 0x1p23f + 8;
+    return g;
 }
 
 INLINE void int4_values(vu bytes, group g, vu out[2]) {
 #if LANES == 16 /* a vector holds all 16 values, as it does for FP4 */
-    out[0] = (vu)fp4_values(bytes, g.scale);
-    out[1] = (vu)fp4_values(bytes >> 4, g.scale);
+    out[0] = (vu)fp4_values(bytes, g.table);
+    out[1] = (vu)fp4_values(bytes >> 4, g.table);
 #else /* Each nibble, as code + 8, becomes the units of a float of 2^23 or of 2^19. */
     vu both = bytes ^ 0x4b000088;
     out[0] = (vu)(((vf)(both & 0x4b00000f) - g.zero) * g.scale);
@@ -97,8 +101,8 @@ INLINE void decode(int format, minifloat f, const char *from, group g, vu out[2]
         int4_values(load_u8(from), g, out);
     } else if (format == FP4) {
         vu bytes = load_u8(from);
-        out[0] = (vu)fp4_values(bytes, g.scale);
-        out[1] = (vu)fp4_values(bytes >> 4, g.scale);
+        out[0] = (vu)fp4_values(bytes, g.table);
+        out[1] = (vu)fp4_values(bytes >> 4, g.table);
     } else if (format == INT4) {
         vs bytes = load_small(from);
         out[0] = (vu)(((bytes & 15) ^ 8) - 8);
@@ -127,7 +131,7 @@ APART void decode_last(const product *p, ptrdiff_t row, vu out[2]) {
     memcpy(padded, (char *)nm_row(&p->b, row) + step * step_bytes(format),
            NM_CEIL_DIV(count * bits_of(format), 8));
     if (is_scaled(format)) fill_window(p, row, p->scales.cols - 1, 1, &w);
-    decode(format, p->element, padded, open_group(format, &w, 0), out);
+    decode(format, p->element, padded, open_group(format, &w, 0, 0), out);
     if (!is_scaled(format)) return;
     for (ptrdiff_t i = count; i < STEP_WORDS; i++) {
         if (bits_of(format) == 4)
@@ -188,6 +192,7 @@ typedef struct {
     const product *p;
     ptrdiff_t top, rows, steps;
     uint32_t *a, *first_sums;
+    int scale_late; /* whether scales may be applied to sums, which then cannot overflow */
 } job;
 
 /* Runs `call(FORMAT)` with the format as a constant, so that each gets its own loop. */

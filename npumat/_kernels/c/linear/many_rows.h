@@ -48,7 +48,7 @@ INLINE void decode_rows(const product *p, int format, ptrdiff_t n, ptrdiff_t fir
         const char *b = nm_row(&p->b, row);
         vu *out = tile + c * TILE_STRIDE / LANES;
         for (ptrdiff_t i = 0; step < whole; i++) {
-            group current = open_group(format, &windows[c], i);
+            group current = open_group(format, &windows[c], i, 0);
             ptrdiff_t stop = NM_MIN(whole, (g + i + 1) * per_group);
             for (; step < stop; step++, out += 2)
                 decode(format, element, b + step * step_bytes(format), current, out);
