@@ -6,7 +6,7 @@ import os
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from npumat._errors import DeviceError
@@ -143,7 +143,7 @@ class Calls:
         if self.has_sync:
             check("rknn_mem_sync", self.lib.rknn_mem_sync(context, memory, direction))
 
-    def turn(self) -> Any:
+    def turn(self) -> AbstractContextManager[None]:
         """A `with` block in which no other thread creates or destroys anything."""
         return self._turnstile.turn()
 
@@ -175,16 +175,19 @@ class Calls:
         parents: Sequence[Handle[Any]] = (),
         size: int = 0,
     ) -> Handle[Any]:
-        function = getattr(self.lib, destroy)
+        function, counts, live = getattr(self.lib, destroy), self.counts, f"{kind}s"
 
         def acquire() -> Any:
             with self.turn():
                 value = create()
-                self.counts.update({f"{kind}s": 1, f"{kind}s_created": 1, "bytes": size})
+                counts[live] += 1
+                counts[f"{live}_created"] += 1
+                counts["bytes"] += size
             return value
 
         def free(value: Any) -> int:
-            self.counts.subtract({f"{kind}s": 1, "bytes": size})
+            counts[live] -= 1
+            counts["bytes"] -= size
             return int(function(*through, value))
 
         def release(value: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import resource
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from npumat._dtypes import Array, by_name
@@ -36,12 +37,13 @@ class Key(NamedTuple):
     a_scratch: int
     c_scratch: int
 
-    @classmethod
-    def of(cls, plan: Plan, part: Part, rows: tuple[int, ...]) -> Key:
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def of(plan: Plan, part: Part, rows: tuple[int, ...]) -> Key:
         shapes = tuple(Shape(m, plan.k, part.n) for m in rows)
         info = Info(plan.type.code, shapes, NATIVE, NATIVE if plan.native else NORMAL)
         sizes = plan.scratch
-        return cls(part.core, info, sizes[None], sizes[part.core])
+        return Key(part.core, info, sizes[None], sizes[part.core])
 
     @property
     def fds(self) -> int:

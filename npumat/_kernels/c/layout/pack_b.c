@@ -125,13 +125,12 @@ static void pack_panel(const packing *job, ptrdiff_t row, ptrdiff_t column, ptrd
     const nm_array *b = job->b;
     ptrdiff_t size = b->itemsize, width = columns * size;
     ptrdiff_t present = NM_MAX(0, NM_MIN(columns, b->cols - column)) * size;
-    ptrdiff_t ahead =
-        column + columns < job->n ? PANEL : job->tile_k * b->row_stride - column * size;
+    ptrdiff_t tile_bytes = job->tile_n * job->tile_k * size;
     for (ptrdiff_t i = 0; i < job->tile_k; i++) {
         ptrdiff_t copied = row + i < b->rows ? present : 0;
         if (copied) {
             const char *from = (char *)nm_row(b, row + i) + column * size;
-            prefetch(from, ahead, PANEL, 0);
+            prefetch(from, job->tile_k * b->row_stride, copied, 0);
             memcpy(staged + i * PANEL, from, copied);
         }
         if (copied < width) memset(staged + i * PANEL + copied, 0, width - copied);
@@ -139,18 +138,18 @@ static void pack_panel(const packing *job, ptrdiff_t row, ptrdiff_t column, ptrd
     int simd = nm_has(1) && job->tile_n * size >= 16;
     for (ptrdiff_t i = 0; i < columns; i += job->tile_n) {
         char *to = place(job, row, column + i), *built = simd && !job->nibbles ? to : tile;
-        prefetch(to, 2 * (place(job, 0, job->tile_n) - job->out), 1024, 1);
+        prefetch(to, tile_bytes, tile_bytes, 1);
         (simd ? transpose_simd : transpose_portable)(built, staged + i * size, job->tile_k,
                                                      job->tile_n * size, size);
-        if (built == tile) emit(job, to, tile, job->tile_n * job->tile_k * size);
+        if (built == tile) emit(job, to, tile, tile_bytes);
     }
 }
 
 static void pack_rows(void *context, ptrdiff_t begin, ptrdiff_t end) {
     const packing *job = context;
     ptrdiff_t panel = PANEL / job->b->itemsize;
-    for (ptrdiff_t tile = begin; tile < end; tile++)
-        for (ptrdiff_t column = 0; column < job->n; column += panel)
+    for (ptrdiff_t column = 0; column < job->n; column += panel)
+        for (ptrdiff_t tile = begin; tile < end; tile++)
             pack_panel(job, tile * job->tile_k, column, NM_MIN(panel, job->n - column));
 }
 
@@ -219,7 +218,8 @@ PyObject *py_pack_b(PyObject *self, PyObject *args) {
         job.out = out.data;
         Py_BEGIN_ALLOW_THREADS
         if (b.col_stride == b.itemsize)
-            nm_parallel_for(job.k / job.tile_k, nm_grain(job.tile_k * job.n), pack_rows, &job);
+            nm_parallel_for(job.k / job.tile_k, NM_MAX(nm_grain(job.tile_k * job.n), 16),
+                            pack_rows, &job);
         else
             nm_parallel_for(job.n / job.tile_n, nm_grain(job.tile_n * job.k), pack_columns, &job);
         Py_END_ALLOW_THREADS
