@@ -150,6 +150,4 @@ def test_paths_that_are_no_file(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap reads /proc")
 def test_a_short_run_of_the_fuzzer():
-    assert (
-        "600 cases" in run_python("-m", "tests.checkpoint.fuzz", "--cases=600", cwd=ROOT).stdout
-    )
+    assert "600 cases" in run_python("-m", "tests.checkpoint.fuzz", "--cases=600", cwd=ROOT).stdout
