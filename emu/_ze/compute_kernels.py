@@ -48,7 +48,8 @@ class Gemm(NamedTuple):
             return (4, 32) if self.few_rows else (64, 64)
         if self.few_rows:
             return 8, 4 * self.width
-        return 16 if self.form == "residue" else 32, (4 if self.form == "int4" else 8) * self.width
+        rows, widths = {None: (32, 8), "residue": (16, 8), "int4": (24, 4)}[self.form]
+        return rows, widths * self.width
 
     def check_grid(self, scalars: Sequence[int], counts: Sequence[int]) -> None:
         (m, _, n, *_), (rows, columns) = scalars, self.tile()

@@ -154,8 +154,8 @@ class ObjectRuntime(DiscoveryRuntime):
             raise self.refusal("DEPENDENCY_UNAVAILABLE")
         entries = read_entries(self.ffi.buffer(description.pInputModule, description.inputSize)[:])
         errors = "".join(
-            f"error: in kernel '{entry.name}': required sub group size {entry.sub_group_size} "
-            "is unsupported on this platform\n"
+            f"error: in kernel '{entry.name}': Kernel compiled with required subgroup size "
+            f"{entry.sub_group_size}, which is unsupported on this platform\n"
             for entry in entries.values()
             if entry.sub_group_size not in (0, *self.gpu.sub_group_sizes)
         )

@@ -18,7 +18,7 @@ Layout = Literal["plain", "quads", "blocks", "int4"]
 _SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "i8"}
 _HALVES = ("float16", "bfloat16")
 # The blocks of C that one sub-group of dpas.cl holds, down and across.
-_DPAS_BLOCKS = {"blocks": (4, 2), "plain": (2, 2), "int4": (4, 1)}
+_DPAS_BLOCKS = {"blocks": (4, 2), "plain": (2, 2), "int4": (3, 1)}
 _DPAS_SUB_GROUPS = 4
 
 

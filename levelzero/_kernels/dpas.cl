@@ -50,7 +50,7 @@ typedef uint b_t;
 #define DOWN 2
 #define ACROSS 2
 #else
-#define DOWN 4
+#define DOWN 3  // 4 spills on Nova Lake P
 #define ACROSS 1
 #endif
 #define SUB_GROUPS 4

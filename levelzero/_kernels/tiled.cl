@@ -77,6 +77,12 @@ INLINE void store(PARAMETERS, uint row, uint column, sum_t sum) {
 #define TILE (SIDE * 4)
 #define TILE_DEPTH (SIDE * SIDE * RUN / TILE)
 
+#if defined TYPE_int8 && defined LAYOUT_plain
+#define AHEAD 2  // 4 spills on Ponte Vecchio
+#else
+#define AHEAD 4
+#endif
+
 // Not loops: older compilers may leave those rolled, and then keep the sums in memory.
 #define EACH_IN_ROW(f, i) f(i, 0), f(i, 1), f(i, 2), f(i, 3)
 #define EACH_SUM(f) EACH_IN_ROW(f, 0), EACH_IN_ROW(f, 1), EACH_IN_ROW(f, 2), EACH_IN_ROW(f, 3)
@@ -100,7 +106,7 @@ __attribute__((reqd_work_group_size(SIDE, SIDE, 1))) kernel void NAME(PARAMETERS
         barrier(CLK_LOCAL_MEM_FENCE);
 #define ADD(i, j) \
     sums[i][j] = multiply_add(a_tile[y + i * SIDE][at], b_tile[at][x + j * SIDE], sums[i][j])
-        __attribute__((opencl_unroll_hint(4))) for (uint at = 0; at < TILE_DEPTH; at++)
+        __attribute__((opencl_unroll_hint(AHEAD))) for (uint at = 0; at < TILE_DEPTH; at++)
             EACH_SUM(ADD);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
