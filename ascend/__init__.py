@@ -6,9 +6,10 @@ from typing import Any
 
 from ascend._capi import get_ffi as _get_ffi
 from ascend._context import Context
-from ascend._executors import Executor, Stream
+from ascend._executors import Executor
 from ascend._loading import load
 from ascend._memory import Buffer, Tensor
+from ascend._streams import Stream
 
 __all__ = ["Buffer", "Context", "Executor", "Stream", "Tensor", "load"]
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from ascend._chips import Chip
 from ascend._context import Context, OverLimitError
-from ascend._executors import Stream
+from ascend._executors import Executor
 from ascend._memory import Buffer, Tensor, layout
+from ascend._streams import Stream
 from npumat._dtypes import Array, name_of
 from npumat._errors import UnsupportedError
 from npumat._library import Library
@@ -75,8 +76,8 @@ class Card:
         return Tensor(self._slot("result", layout(shape, dtype)[2]), shape, dtype)
 
     def run(self, operation: str, *arguments: Any) -> None:
-        with self.timing("run_seconds"):
-            self.stream.run(operation, *arguments)
+        with self.timing("run_seconds"), Executor(self.context, operation, *arguments) as executor:
+            self.stream._launch(executor)  # our group lists need no reading back
             self.stream.synchronize()
 
     def fetch(self, tensor: Tensor, out: Array) -> None:
@@ -125,7 +126,7 @@ class Card:
 
     def _trim(self, above: int) -> None:
         with ExitStack() as freeing:
-            freeing.callback(self.stream._drop_workspace, above)
+            freeing.callback(self.stream._queue.drop_workspace, above)
             for slot in [slot for slot, held in self._staging.items() if held.nbytes > above]:
                 freeing.enter_context(self._staging.pop(slot))
 

@@ -6,7 +6,6 @@ import logging
 import operator
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,7 +17,7 @@ from npumat._handles import Closing, Handle
 from npumat._library import Library
 
 if TYPE_CHECKING:
-    from ascend._executors import Stream
+    from ascend._streams import Queue
 
 T = TypeVar("T")
 # `session` is the innermost Session that this thread is inside.
@@ -34,6 +33,7 @@ class Context(Closing):
     __module__ = "ascend"
 
     def __init__(self, lib: Library, device: int = 0, *, memory_limit: int | None = None) -> None:
+        expect(lib, Library, "lib")
         device = whole_number(device, "device")
         if memory_limit is not None:
             memory_limit = whole_number(memory_limit, "memory_limit", least=1)
@@ -47,13 +47,8 @@ class Context(Closing):
     @contextmanager
     def current(self) -> Iterator[Any]:
         """Make it this thread's context for a block of C calls. Gives the `aclrtContext`."""
-        with self._entered() as session:
-            yield session.context
-
-    @contextmanager
-    def _entered(self) -> Iterator[Session]:
         with self._handle.borrow() as session, session.current():
-            yield session
+            yield session.context
 
     def close(self) -> None:
         """The device is given up once the last object made from this one is closed."""
@@ -71,7 +66,7 @@ class Session:
         self.handles = 1
         self.nbytes = 0
         #: The streams whose work nobody has waited for.
-        self.busy: set[weakref.ref[Stream]] = set()
+        self.busy: set[Queue] = set()
 
     @contextmanager
     def current(self, *, insist: bool = False) -> Iterator[None]:
@@ -105,37 +100,52 @@ class Session:
         """A counted handle that is made and freed in this context, on whichever thread."""
 
         def counted_create() -> T:
-            self.check_room(nbytes)
-            with self.current():
-                value = create()
+            self.nbytes += nbytes  # first, so that two threads cannot both take the last bytes
+            try:
+                self.check_room(nbytes, counted=nbytes)
+                with self.current():
+                    value = create()
+            except BaseException:
+                self.nbytes -= nbytes
+                raise
             self.handles += 1
-            self.nbytes += nbytes
             return value
 
         def counted_release(value: T) -> None:
             self.handles -= 1
             self.nbytes -= nbytes
-            with self.current(insist=True):
-                release(value)
+            try:
+                with self.current(insist=True):
+                    release(value)
+            except DeviceError as error:
+                # torch_npu resets the device at exit, and all that was in the context goes with it.
+                gone = "aclrtSetCurrentContext", self.lib.ACL_ERROR_RT_CONTEXT_NULL
+                if (error.function, error.code) != gone:
+                    raise
 
         return Handle(kind, counted_create, counted_release, parents)
 
-    def check_room(self, nbytes: int) -> None:
-        if self.memory_limit is not None and nbytes > self.memory_limit - self.nbytes:
+    def check_room(self, nbytes: int, counted: int = 0) -> None:
+        used = self.nbytes - counted
+        if nbytes and self.memory_limit is not None and used + nbytes > self.memory_limit:
             raise OverLimitError(
                 f"{nbytes} more bytes would pass memory_limit={self.memory_limit} "
-                f"({self.nbytes} are in use); close a prepared weight, or raise the limit"
+                f"({used} are in use); close a prepared weight, or raise the limit"
             )
 
     def settle(self) -> None:
         """Wait for all launched work: aclrtMemcpy and aclrtMemset do not."""
-        for reference in tuple(self.busy):
-            if (stream := reference()) is not None:
-                stream._settle()
+        for queue in tuple(self.busy):
+            queue.settle()
 
 
 class OverLimitError(UnsupportedError):
     """An allocation would pass `memory_limit`."""
+
+
+def expect(value: Any, kind: type, name: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
 
 
 def whole_number(value: Any, name: str, least: int = 0) -> int:

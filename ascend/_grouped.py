@@ -19,6 +19,8 @@ _BY_ROWS, _BY_SUMMED_AXIS = 0, 2  # groupType
 _ONE_OUTPUT = 3  # splitItem
 _CUMULATIVE = 0  # groupListType
 _NO_ACTIVATION = 0
+_ADD = "aclnnGroupedMatmulAdd"
+_LONGEST_ADDED = 65535  # its limit on K and N holds on the 950 too
 
 
 def operation_for(card: Card, w: Array, strategy: str) -> str | None:
@@ -76,16 +78,7 @@ class CardExperts(OnCard, Experts):
                     for rows in card.blocks(span.start, span.stop, x[0].nbytes + grad[0].nbytes):
                         dy, staged = card.stage("other", grad[rows]), card.stage("a", x[rows])
                         ends = self._ends(offsets, group, rows)
-                        card.run(
-                            "aclnnGroupedMatmulAdd",
-                            dy,
-                            staged,
-                            ends,
-                            y,
-                            True,
-                            False,
-                            _BY_SUMMED_AXIS,
-                        )
+                        card.run(_ADD, dy, staged, ends, y, True, False, _BY_SUMMED_AXIS)
                 card.fetch(y, out[group])
         return out
 
@@ -113,7 +106,8 @@ def backward(
     operation = operation_for(card, w, strategy)
     if operation is None or not x.dtype == w.dtype == grad.dtype:
         return None
-    if x.dtype != np.float32 and not hasattr(card.lib, "aclnnGroupedMatmulAdd"):
+    can_add = hasattr(card.lib, _ADD) and max(w.shape[1:]) <= _LONGEST_ADDED
+    if x.dtype != np.float32 and not can_add:
         return None
     with card.working(), closing(CardExperts(card, operation, w)) as experts:
         dinput = experts.by_rows(grad, offsets, forward=False)

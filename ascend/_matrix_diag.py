@@ -9,8 +9,8 @@ import numpy as np
 
 from ascend._capi import call, make
 from ascend._card import Card
-from ascend._executors import Stream
 from ascend._memory import Tensor, acl_type, layout
+from ascend._streams import Stream
 from npumat._dtypes import Array, by_name
 from npumat._errors import UnsupportedError
 from npumat._library import Library, MissingSymbolError
@@ -80,7 +80,7 @@ def _execute(
             lib.ACL_ENGINE_SYS,
             lib.ACL_COMPILE_SYS,
             lib.ffi.NULL,
-            stream._handle.value,
+            stream._queue.pointer,
         )
 
 

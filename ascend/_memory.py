@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ascend._capi import call
-from ascend._context import Context, whole_number
+from ascend._context import Context, expect, whole_number
 from npumat._dtypes import Array, as_dtype, by_name, name_of
 from npumat._handles import Closing
 from npumat._library import Library
@@ -43,6 +43,7 @@ class Buffer(Closing):
     __module__ = "ascend"
 
     def __init__(self, context: Context, nbytes: int) -> None:
+        expect(context, Context, "context")
         self._nbytes = nbytes = whole_number(nbytes, "nbytes")
         with context._handle.borrow() as session:
             self._session, lib = session, session.lib
@@ -113,6 +114,7 @@ class Tensor(Closing):
     __module__ = "ascend"
 
     def __init__(self, buffer: Buffer, shape: Sequence[int], dtype: Any) -> None:
+        expect(buffer, Buffer, "buffer")
         self._buffer = buffer
         self._stored, self._type, nbytes = layout(shape, dtype)
         self._swapped = False
@@ -195,7 +197,12 @@ def layout(shape: Sequence[int], dtype: Any) -> tuple[tuple[int, ...], str, int]
     name = dtype if known else name_of(as_dtype(dtype, "dtype"))
     if name not in TYPES:
         raise TypeError(f"dtype must be one of {', '.join(TYPES)}, not {name}")
-    sizes = tuple(whole_number(size, "each size in shape") for size in shape)
+    sizes = tuple(
+        whole_number(size, "each size in shape")
+        for size in (shape if isinstance(shape, Iterable) else [shape])
+    )
+    if math.prod(filter(None, sizes)) >= 2**59:  # CANN counts strides and bytes in int64
+        raise ValueError(f"shape {sizes} is too large")
     if len(sizes) > _MOST_AXES:
         raise ValueError(f"shape may have {_MOST_AXES} axes, not {len(sizes)}")
     bits = TYPES[name][1]

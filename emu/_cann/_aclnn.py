@@ -185,7 +185,8 @@ class Aclnn(Streams):
     def _phase_one(self, operation: str, *arguments: Any) -> int:
         *operands, size, handle = arguments
         need(size and handle, "workspaceSize or executor is NULL", status.NN_NULLPTR)
-        executor = self._plan(operation, OPERATIONS[operation], operands)
+        self._thread.planned = None
+        executor = self._thread.planned = self._plan(operation, OPERATIONS[operation], operands)
         size[0], handle[0] = executor.workspace, self._new(executor, "aclOpExecutor *")
         return 0
 
@@ -217,6 +218,7 @@ class Aclnn(Streams):
         executor = self._get(Executor, handle, status.NN_NULLPTR)
         if not executor.repeatable:
             self._take(Executor, handle)
+        self._thread.planned = None
         if self._fault is not None:
             return 0
         if executor.operation != operation:
@@ -256,6 +258,8 @@ class Aclnn(Streams):
 
     def aclSetAclOpExecutorRepeatable(self, handle: Any) -> int:
         executor = self._get(Executor, handle, status.NN_NULLPTR)
+        if self._thread.planned is not executor:
+            raise Misuse("it must follow the executor's first phase at once, on the same thread")
         need(not executor.copies, "the operation copies a strided tensor", status.NN_INNER)
         executor.repeatable = True
         return 0

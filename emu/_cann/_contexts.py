@@ -49,6 +49,8 @@ class _ThreadState(threading.local):
     context = 0
     message = ""
     text: Any = None
+    #: The executor of the latest first phase.
+    planned: object = None
 
 
 class Contexts(Runtime):

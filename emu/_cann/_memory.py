@@ -26,6 +26,8 @@ class Block:
         self.data = data
         self.device = device
         self.lost = False
+        #: The bytes from here on have never been used, and cost the host nothing.
+        self.touched = data.size if device is None else 0
         #: Queued accesses, as (stream, start, stop, whether it writes).
         self.pending: Counter[tuple[object, int, int, bool]] = Counter()
 
@@ -72,7 +74,7 @@ class Memory:
             data = raw[-raw.ctypes.data % 64 :][:size]
             address = int(data.ctypes.data)
         else:
-            data, address = np.full(size, GARBAGE, np.uint8), self._next
+            data, address = np.empty(size, np.uint8), self._next
             self._next += round_up(size, 512) + 512
         self.blocks[address] = Block(address, data, device)
         self.used[device] += size
@@ -103,6 +105,8 @@ class Memory:
             raise Misuse(f"{what} went away when its device was released")
         if start + size > block.data.size:
             raise Misuse(f"{what} needs {size} bytes, but its memory has {block.data.size - start}")
+        block.data[block.touched : start + size] = GARBAGE
+        block.touched = max(block.touched, start + size)
         return Span(block, start, start + size, writes, what)
 
     def on_device(self, address: int, size: int, writes: bool, what: str, device: int) -> Span:

@@ -114,7 +114,8 @@ def v5(
     need(not x2Offset, "x2Offset must be NULL")
     m, n, k = (group_size >> shift & 0xFFFF for shift in (32, 16, 0))
     # A zero is inferred from the shapes, which is safe for M and N only.
-    need(m <= 1 and n <= 1 and k == BLOCK, f"groupSize must be 4295032864, not {group_size}")
+    legal = m <= 1 and n <= 1 and k == BLOCK and (m == n or (x1.dtype, x2.dtype) != (E4M3, E2M1))
+    need(legal and group_size >> 48 == 0, f"groupSize must be 4295032864, not {group_size}")
     return _mx(platform, a, b, bias, out)
 
 

@@ -113,13 +113,12 @@ class Matmul:
         require(not self._config.enable_mix_dual_master, "dual-master", f"{call} was called")
 
     def set_org_shape(self, m: int, n: int, ka: int, kb: int | None = None, kc: int = 0) -> None:
-        """The whole matrices; `kc` is the N of C, if that differs. A, B and bias are set anew."""
+        """The whole matrices; `kc` is the N of C, if that differs. Set each tensor anew."""
         self._check_registered()
         require(not self._setter, "order", f"SetOrgShape follows {self._setter}")
         sizes = count(m, "m"), count(n, "n"), count(ka, "ka")
         self._original = *sizes, count(ka if kb is None else kb, "kb"), count(kc or n, "kc")
-        for name in ("A", "B", "bias"):
-            self._bound.pop(name, None)
+        self._bound.clear()
         self._restart()
 
     def set_single_shape(self, m: int, n: int, k: int) -> None:
@@ -174,7 +173,7 @@ class Matmul:
             self._check_flags(name, transposed, "scale-bias")
         check_tensor(name, tensor, declared, self._shape[side == "B"] * self._shape[2] // BLOCK)
         self._bound[name] = Bound(tensor, declared._replace(transposed=transposed))
-        self._restart(self._setter)
+        self._restart(f"SetTensorScale{side}")
 
     def set_bias(self, tensor: Tensor) -> None:
         self._check_registered()

@@ -110,6 +110,7 @@ def is_fp4(dtype: str) -> bool:
 
 
 def check_product(product: str) -> None:
+    expect(product, str, "product")
     known = re.match(r"(?i)(atlas ?350|(emu:)?ascend ?950)(?!\d)", product)
     require(known, "product", f"The product is {product!r}")
 
@@ -212,4 +213,5 @@ class MatmulConfig:
     enable_mix_dual_master: bool = False
 
     def __post_init__(self) -> None:
+        flag(self.enable_mix_dual_master, "enable_mix_dual_master")
         require(self.template in ("Norm", "MDL"), "template", f"The template is {self.template!r}")

@@ -7,6 +7,7 @@ import npumat as nm
 from ascend import _entry
 from ascend._chips import chip_named
 from tests.ascend.helpers import A2, A950, card, exact, virtual, whole
+from tests.conformance.table import must_run
 
 PRODUCTS = {
     "Ascend 950": "950PR_9579 950PR_9599 950DT_9572",
@@ -46,6 +47,10 @@ def test_each_family_passes_the_first_use_check_of_every_mode(chip, soc, feature
         assert (facts["name"], facts["features"]) == (soc, features.split())
         assert {device._fault_of(mode) for mode in device._modes} <= {""}
         assert nm.cross([1, 0, 0], [0, 1, 0], device=device).tolist() == [0, 0, 1]
+        assert must_run(device, "cross")
+        assert must_run(device, "matrix_diag") == ("matrix_diag" in features)
+        for dtype in ("float16", "bfloat16", "float32", "int8"):
+            assert must_run(device, dtype) == device.supports(dtype, dtype)
 
 
 @pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910A"])

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -132,6 +133,19 @@ def test_an_error_carries_canns_own_message(context, runtime, monkeypatch):
         (lambda c: Executor(c, "aclnnMm", None), TypeError, "takes 4 arguments"),
         (lambda c: Executor(c, "aclnnMm", A, B, None, 0), TypeError, "not ndarray"),
         (lambda c: Executor(c, "aclnnMm", *operands(c), "exact"), TypeError, "integer"),
+        (lambda c: Executor(c, "aclnnMm", *operands(c), 256), ValueError, "cubeMathType.*range"),
+        (lambda c: Executor(c, "aclnnAddmm", *[None] * 3, [], 1, None, 0), TypeError, "beta"),
+        (
+            lambda c: Executor(c, "aclnnDynamicMxQuant", None, 0, 1, *[0] * 3, 0, 0),
+            TypeError,
+            "str",
+        ),
+        (lambda c: Tensor.empty(c, (0, 2**62, 4), "int8"), ValueError, "too large"),
+        (lambda c: Context(None), TypeError, "lib"),
+        (lambda c: Buffer(None, 1), TypeError, "context"),
+        (lambda c: Stream(None), TypeError, "context"),
+        (lambda c: Tensor(A, (1,), "int8"), TypeError, "buffer"),
+        (lambda c: Stream(c).launch("aclnnMm"), TypeError, "executor"),
     ],
 )
 def test_bad_arguments(context, action, error, words):
@@ -152,3 +166,78 @@ def test_the_memory_limit_counts_what_is_live(runtime):
         with Buffer(context, 60), pytest.raises(nm.UnsupportedError, match="memory_limit=100"):
             Buffer(context, 41)
         assert Buffer(context, 100).nbytes == 100
+
+
+def test_an_output_may_not_share_a_buffer(context):
+    a = Tensor.from_numpy(context, A[:, :3])
+    with pytest.raises(ValueError, match="out shares its buffer with self"):
+        Executor(context, "aclnnMm", a, a.mT, Tensor(a.buffer, (3, 3), "float32"), 0)
+
+
+def test_unlaunched_executors_go_in_any_order_and_on_any_thread(context):
+    first, second, third, fourth = (
+        Executor(context, "aclnnMm", *operands(context), 0) for _ in range(4)
+    )
+    first.close()
+    Stream(context).launch(third)
+    fourth.close()
+    closer = threading.Thread(target=second.close)
+    closer.start(), closer.join()
+
+
+def test_a_stream_waits_for_another_only_if_they_would_race(context, runtime):
+    a, b, c = operands(context)
+    d, e = (Tensor.empty(context, (3, n), "float32") for n in (5, 8))
+    with Stream(context) as first, Stream(context) as second:
+        first.run("aclnnMm", a, b, c, 0)
+        second.run("aclnnMm", a, b, d, 0)
+        assert not runtime.calls["aclrtSynchronizeStream"]
+        second.run("aclnnMm", c, b.mT, e, 0)  # reads what the first writes
+        first.run("aclnnMm", e, b, c, 0)  # writes what the second reads
+        assert np.array_equal(c.numpy(), A @ B.T @ B @ B.T)
+
+
+def test_reading_waits_for_a_stream_that_is_closed_but_still_in_use(context):
+    a, b, c = operands(context)
+    stream = Stream(context)
+    stream.run("aclnnMm", a, b, c, 0)
+    with stream._handle.borrow():  # as a call on another thread does
+        stream.close()
+        assert np.array_equal(c.numpy(), A @ B.T)
+
+
+def test_packing_waits_because_its_first_phase_does_the_work(context):
+    x = Tensor.from_numpy(context, np.float32([[1, -2]]))
+    words, packed = (Tensor.empty(context, (1, 2), name) for name in ("int32", "int4"))
+    with Stream(context) as stream:
+        stream.run("aclnnCast", x, context._handle.value.lib.ACL_INT32, words)
+        stream.run("aclnnConvertWeightToINT4Pack", words, packed)
+    assert packed.numpy().tolist() == [[1, -2]]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "legal"),
+    [
+        ([1, 3], 0, True),
+        ([1, 2], 1, True),
+        ([1, 4], 0, False),
+        ([2, 1], 0, False),
+        ([-1, 3], 0, False),
+        ([1, 3], 1, False),
+        ([2**63 - 1] * 2, 1, False),
+    ],
+)
+def test_a_group_list_is_checked_when_it_is_launched(context, values, kind, legal):
+    x, _, y = operands(context)
+    w = Tensor.from_numpy(context, np.stack([B.T, -B.T]))
+    groups = Tensor.empty(context, (2,), "int64")
+    inputs = ([x], [w], *[None] * 6, groups, *[None] * 3)
+    executor = Executor(context, "aclnnGroupedMatmulV4", *inputs, 3, 0, kind, 0, [y], None, None)
+    groups.buffer.write(np.int64(values))
+    groups.close()
+    if legal:
+        Stream(context).launch(executor)
+        assert np.array_equal(y.numpy(), A @ B.T * [[1], [-1], [-1]])
+    else:
+        with pytest.raises(ValueError, match="does not divide 3 rows"):
+            Stream(context).launch(executor)

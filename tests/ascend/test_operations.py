@@ -60,6 +60,14 @@ def test_shapes_that_the_grouped_operation_would_misread_or_refuse(n, k):
         assert not runtime.calls["aclnnGroupedMatmulV5"]
 
 
+@pytest.mark.parametrize(("n", "k"), [(65536, 2), (2, 65536)])
+def test_the_950_too_adds_gradients_only_up_to_65535(n, k):
+    x, w, grad = (whole(shape, "float16", limit=2) for shape in ((2, k), (1, n, k), (2, n)))
+    with card(A950) as (device, _):
+        _, dw = nm.grouped_matmul_backward(x, w, grad, [0, 0], device=device)
+    assert np.array_equal(dw[0], exact(grad).T @ exact(x))
+
+
 def test_experts_that_pass_the_memory_limit_go_one_by_one():
     with card(memory_limit=2**20) as (device, _):
         check_grouped(device, [1, 0, 2, 1, 1], 256, 256, "float32")

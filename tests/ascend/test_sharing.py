@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import emu
 import npumat as nm
 from ascend import Context, Stream, Tensor
 from tests.ascend.helpers import A2, A950, card, exact, virtual, whole
@@ -69,6 +70,18 @@ def test_the_device_is_not_reset_under_torch_npu(monkeypatch):
             adopted = current(runtime.lib)
         assert adopted == current(runtime.lib) is not None
         assert runtime.lib.aclrtResetDevice(0) == 0
+
+
+def test_closing_after_torch_npu_has_shut_cann_down_is_quiet(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "torch_npu", sys)
+    runtime = emu.runtime(A2)
+    with nm.device(f"emu:{A2}", runtime=runtime) as device, nm.prepare(A.T, device=device) as layer:
+        layer(A)
+        runtime.lib.aclrtResetDeviceForce(0), runtime.lib.aclFinalize()
+        runtime.calls.clear()
+    assert not caplog.records
+    assert not {"aclrtFree", "aclrtDestroyStream"} & set(runtime.calls)
+    runtime.misuse.clear()  # the other user's: it reset a device that had streams
 
 
 def test_two_cards_in_one_thread():

@@ -178,6 +178,11 @@ BROKEN = {
         lambda: Matmul(typed(), typed(), FLOAT).iterate(),
         lambda: kernel().mm.iterate(),
         lambda: kernel().set_all().mm.set_org_shape(40, 24, 128),
+        lambda: on(
+            kernel(),
+            lambda k: k.mm.set_tensor_scale_a(k.scale_a),
+            lambda k: k.mm.set_org_shape(40, 24, 128),
+        ),
         lambda: on(kernel(shape=(16, 16, 64)).set_all(), lambda k: k.mm.get_tensor_c(k.c)),
         lambda: on(kernel(), run, lambda k: k.mm.iterate_all(k.c)),
         lambda: new_shape_without_tensors(kernel()),

@@ -74,6 +74,23 @@ def test_a_repeatable_executor_follows_new_addresses(a2):
     np.testing.assert_array_equal(a2.download(other, C.shape, "f4"), 2 * A @ B)
 
 
+def test_only_the_latest_executor_can_be_made_repeatable(a2):
+    first, second = (a2.plan("Mm", A, B, C, 0)[1] for _ in range(2))
+    with a2.reports("at once"):
+        a2.aclSetAclOpExecutorRepeatable(first)
+    a2.aclSetAclOpExecutorRepeatable(second)
+    for executor in (first, second):
+        a2.aclDestroyAclOpExecutor(executor)
+
+
+def test_memory_holds_garbage_and_costs_the_host_only_what_is_used(a2):
+    address = a2.malloc(2**20)
+    a2.upload(np.zeros(2, "f4"), address + 64)
+    values = a2.download(address, (32,), "f4")
+    assert np.flatnonzero(~np.isnan(values)).tolist() == [16, 17]
+    assert max(block.touched for block in a2.runtime._memory.blocks.values()) == 128
+
+
 def test_an_executor_that_copies_cannot_repeat(a2):
     _, executor = a2.plan("Mm", np.zeros((3, 10), "f4")[:, ::2], B, C, 0)
     with a2.refuses(561000, "copies"):

@@ -142,6 +142,8 @@ def test_mx_refusals(a2, a5):
         v5(a2, x1, x2, s1, s2, *rest, MX_GROUPS)
     with a5.refuses(161002, "groupSize"):
         v5(a5, x1, x2, s1, s2, *rest, 0)
+    with a5.refuses(161002, "groupSize"):  # e4m3 x e2m1 infers both M and N, or neither
+        v5(a5, x1, mx(3, 130, E2M1, 1)[0], s1, s2, *rest, 32 | 1 << 16)
     with a5.refuses(161002, r"\(2, 3, 2\)"):
         v5(a5, x1, x2, s1[:, :2].copy(), s2, *rest, MX_GROUPS)
     with a5.refuses(161002, "transposed like x2"):
