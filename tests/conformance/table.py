@@ -26,7 +26,10 @@ EMU = EVERYWHERE | WIDE_FLOATS | RESIDUE | {"scalar", "cross", "matrix_diag", "p
 ROCKCHIP = EVERYWHERE | MATRIX_UNIT
 INTEL = EVERYWHERE | WIDE_FLOATS | {"scalar"}
 INTEL_DPAS = INTEL | MATRIX_UNIT | RESIDUE | {"tensor_core bfloat16"}
-ASCEND = EVERYWHERE | WIDE_FLOATS | MATRIX_UNIT | {"tensor_core bfloat16", "cross"}
+ASCEND_950 = EVERYWHERE | WIDE_FLOATS | MATRIX_UNIT | {"tensor_core bfloat16", "cross"}
+ASCEND_A2 = ASCEND_950 | {"matrix_diag"}
+# The older parts give no float32 or int32 sums, which every row of products asks for.
+ASCEND_OLDER = {"cross", "matrix_diag"}
 
 MUST_RUN = {
     "emu": EMU,
@@ -43,15 +46,21 @@ MUST_RUN = {
     "emu:pvc": INTEL_DPAS,
     "emu:bmg": INTEL_DPAS,
     "emu:cri": INTEL_DPAS,
-    "ascend": ASCEND,
-    "emu:ascend910b4": ASCEND | {"matrix_diag"},
-    "emu:ascend950": ASCEND,
+    # Ascend devices, real or emulated, go by the product that their SoC belongs to.
+    "Ascend 950": ASCEND_950,
+    "Atlas A3": ASCEND_A2,
+    "Atlas A2": ASCEND_A2,
+    "Atlas inference": ASCEND_OLDER,  # 310P
+    "Atlas training": ASCEND_OLDER,  # 910A
+    "Atlas 200I/500 A2": {"cross"},  # 310B
 }
 
 
 def must_run(device, row):
     assert row in set().union(*MUST_RUN.values()), row
     name = device.name if device.name.startswith("emu") else device.name.partition(":")[0]
+    if "ascend" in name:
+        name = device._backend.describe()["product"]
     return row in MUST_RUN[name]
 
 
