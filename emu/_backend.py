@@ -1,4 +1,4 @@
-"""`emu`: every operation on this CPU, with NumPy, BLAS and the SIMD kernels where they are built."""
+"""`emu`: every operation on this CPU, with NumPy, BLAS and the SIMD kernels where built."""
 
 from __future__ import annotations
 

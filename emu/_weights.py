@@ -10,7 +10,8 @@ import numpy as np
 from npumat._dtypes import Array
 from npumat._kernels import products
 from npumat._kernels.elementwise import convert
-from npumat._quant import Rows, from_rows
+from npumat._quant import from_rows
+from npumat._quant.rows import Rows
 from npumat.backend import Weight
 
 #: (a [M,K], b [N,K], out [M,N])

@@ -34,8 +34,8 @@ def _for_blas(x: Array) -> Array:
 
 def float_product(a: Array, widen: Widen, out: Array, *, transposed: bool = False) -> None:
     """out = a @ B.T in float32. `transposed` says that B lies in memory as [K,N]."""
-    a = _for_blas(a)
-    for columns, panel in _panels(widen, out.shape[1], *a.shape, transposed):
+    a, (m, k) = _for_blas(a), a.shape
+    for columns, panel in _panels(widen, out.shape[1], m, k, transposed):
         blas_product(a, panel, out[:, columns])
 
 

@@ -15,7 +15,8 @@ from npumat._dtypes import Array, name_of
 from npumat._kernels import panels
 from npumat._kernels.elementwise import contiguous_rows, convert
 from npumat._kernels.loader import native
-from npumat._quant import Rows, decode_rows
+from npumat._quant import decode_rows
+from npumat._quant.rows import Rows
 
 _ANY = sys.maxsize
 #: The most rows of A that the kernels take, for floats and for integers. BLAS takes more.
@@ -112,9 +113,9 @@ def nibble_product(a: Array, b: Array, out: Array) -> None:
 def pack_nibbles(codes: Array) -> Array:
     """int8 [N,K] that holds -8 to 7, as uint8 with the even index in the low nibble."""
     codes = codes.view(np.uint8)
-    packed = np.bitwise_and(codes[:, ::2], 15, order="C")
+    packed: Array = np.bitwise_and(codes[:, ::2], 15, order="C")
     packed[:, : codes.shape[1] // 2] |= codes[:, 1::2] << 4
-    return packed  # type: ignore[no-any-return]
+    return packed
 
 
 def unpack_nibbles(packed: Array, k: int) -> Array:

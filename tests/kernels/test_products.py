@@ -183,6 +183,17 @@ def test_subnormals_are_kept(isa, name, tiny, m):
         assert (multiply(products.dense_product, np.ones((m, 70), "f4"), b, 20) == 70 * tiny).all()
 
 
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [(2.0**-130, 2.0**20), (2.0**20, 2.0**-130), (2.0**-64, 2.0**-64), (1 + 2.0**-20, 3)],
+)
+@pytest.mark.parametrize("place", [0, 600, -1])
+def test_bfloat16_products_lose_no_small_value(isa, x, y, place):
+    a, b = np.zeros((40, 700), np.float32), np.zeros((19, 700), by_name("bfloat16"))
+    a[-1, place], b[-1, place] = x, y
+    assert np.array_equal(multiply(products.dense_product, a, b, 19), exact(a, b))
+
+
 @rig
 @pytest.mark.parametrize("m", [3, 10, 40])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

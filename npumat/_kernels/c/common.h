@@ -4,7 +4,8 @@
  *     static PyObject *scale(PyObject *self, PyObject *args) {
  *         nm_array x = {0};
  *         PyObject *result = NULL;
- *         if (PyArg_ParseTuple(args, "O&", nm_output, &x) && nm_check(&x, "x", -1, -1, 4, NM_ROWS)) {
+ *         if (PyArg_ParseTuple(args, "O&", nm_output, &x) &&
+ *             nm_check(&x, "x", -1, -1, 4, NM_ROWS)) {
  *             Py_BEGIN_ALLOW_THREADS
  *             nm_parallel_for(x.rows, nm_grain(x.cols * 4), scale_rows, &x);
  *             Py_END_ALLOW_THREADS

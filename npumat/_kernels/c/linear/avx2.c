@@ -33,7 +33,9 @@ INLINE vu product_add(vu a, vu b, vu sums) {
 
 INLINE vu dot_add(vu a, vu b, vu sums) {
     vu products;
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(b), "x"(a));
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+            : "+x"(sums), "=&x"(products)
+            : "x"(b), "x"(a));
     return sums;
 }
 

@@ -13,7 +13,9 @@ INLINE vu load_u16(const void *from) { return (vu)_mm512_cvtepu16_epi32(_mm256_l
 INLINE vf load_half(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vs load_small(const void *from) { return (vs)load(from); }
 INLINE void store_i8(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
-INLINE void store_u16(void *to, vu x) { _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)x)); }
+INLINE void store_u16(void *to, vu x) {
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)x));
+}
 INLINE void store_half(void *to, vf x) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

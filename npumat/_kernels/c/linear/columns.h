@@ -59,8 +59,12 @@ INLINE void column_strip(const product *p, int format, ptrdiff_t m, ptrdiff_t n,
         for (int i = 0; i < rows; i++) {
             void *out = (char *)nm_row(&p->out, m + i) + 4 * n;
             const float *run = (float *)sums[i];
-            for (int c = 0; c < width && format == INT8; c++) ((uint32_t *)out)[c] += (int32_t)run[c];
-            for (int c = 0; c < width && format != INT8; c++) ((float *)out)[c] += run[c];
+            for (int c = 0; c < width; c++) {
+                if (format == INT8)
+                    ((uint32_t *)out)[c] += (int32_t)run[c];
+                else
+                    ((float *)out)[c] += run[c];
+            }
         }
     }
 }

@@ -36,7 +36,8 @@ static void transpose_tiles(void *context, ptrdiff_t begin, ptrdiff_t end) {
     const ptrdiff_t across = NM_CEIL_DIV(c->dst.cols, width);
     for (ptrdiff_t tile = begin; tile < end; tile++) {
         ptrdiff_t top = tile / across * height, left = tile % across * width;
-        ptrdiff_t rows = NM_MIN(height, c->dst.rows - top), cols = NM_MIN(width, c->dst.cols - left);
+        ptrdiff_t rows = NM_MIN(height, c->dst.rows - top);
+        ptrdiff_t cols = NM_MIN(width, c->dst.cols - left);
         for (ptrdiff_t i = 0; i < cols; i++) {
             const char *src = (char *)nm_row(&c->src, top) + (left + i) * c->src.col_stride;
             for (ptrdiff_t byte = 0; byte < rows * c->src.itemsize; byte += 64)
@@ -54,11 +55,13 @@ void convert(conversion *c) {
     nm_array *src = &c->src, *dst = &c->dst;
     if (!dst->rows || !dst->cols) return;
     if (src->col_stride != src->itemsize) {
-        ptrdiff_t tiles = NM_CEIL_DIV(dst->rows, tile_rows(c)) * NM_CEIL_DIV(dst->cols, tile_cols(c));
+        ptrdiff_t tiles = NM_CEIL_DIV(dst->rows, tile_rows(c));
+        tiles *= NM_CEIL_DIV(dst->cols, tile_cols(c));
         nm_parallel_for(tiles, nm_grain(TILE_BYTES), transpose_tiles, c);
         return;
     }
-    if (src->row_stride == src->cols * src->itemsize && dst->row_stride == dst->cols * dst->itemsize)
+    if (src->row_stride == src->cols * src->itemsize &&
+        dst->row_stride == dst->cols * dst->itemsize)
         dst->cols *= dst->rows, dst->rows = 1;
     nm_parallel_for(dst->rows * NM_CEIL_DIV(dst->cols, CHUNK),
                     nm_grain(NM_MIN(dst->cols, CHUNK)), convert_chunks, c);

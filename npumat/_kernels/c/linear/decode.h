@@ -4,7 +4,7 @@
 
 enum { STEP_WORDS = 2 * LANES, WINDOW = 32 };
 
-INLINE int per_word(int format) { return is_integer(format) ? PER_WORD : 1; }
+INLINE int per_word(int format) { return is_integer(format) ? PER_WORD : format == PAIRS ? 2 : 1; }
 INLINE int step_length(int format) { return STEP_WORDS * per_word(format); }
 INLINE int step_bytes(int format) { return step_length(format) * bits_of(format) / 8; }
 
@@ -111,6 +111,8 @@ INLINE void decode(int format, minifloat f, const char *from, group g, vu out[2]
         UNROLLED for (int i = 0; i < 2; i++, from += step_bytes(format) / 2) {
             if (format == INT8)
                 out[i] = (vu)load_small(from);
+            else if (format == PAIRS)
+                out[i] = load(from);
             else if (format == AFFINE8)
                 out[i] = (vu)((to_float(load_i8(from)) - g.zero) * g.scale);
             else if (format == MINIFLOAT)
@@ -152,9 +154,12 @@ INLINE void pack_step(int format, const void *restrict from, void *restrict to) 
         small dealt[2 * HALF];
         for (int i = 0; i < HALF; i++) dealt[i] = bytes[2 * i], dealt[HALF + i] = bytes[2 * i + 1];
         memcpy(to, dealt, sizeof dealt);
+    } else if (format == PAIRS) {
+        for (int i = 0; i < 4 * LANES; i += LANES)
+            store_u16((uint16_t *)to + i, load(words + i) >> 16);
     } else if (bits_of(format) == 4) {
-        uint32_t *dealt = to;
-        for (int i = 0; i < LANES; i++) dealt[i] = words[2 * i], dealt[LANES + i] = words[2 * i + 1];
+        uint32_t *even = to, *odd = even + LANES;
+        for (int i = 0; i < LANES; i++) even[i] = words[2 * i], odd[i] = words[2 * i + 1];
     } else {
         store(to, load(words));
         store((vu *)to + 1, load(words + LANES));
@@ -169,7 +174,7 @@ APART void pack_a(const product *p, ptrdiff_t row, ptrdiff_t first, ptrdiff_t st
     for (; steps && left >= bytes; steps--, left -= bytes, from += bytes, to += STEP_WORDS)
         pack_step(p->format, from, to);
     if (!steps) return;
-    uint32_t padded[STEP_WORDS] = {0};
+    uint32_t padded[2 * STEP_WORDS] = {0};
     memcpy(padded, from, left);
     pack_step(p->format, padded, to);
 }
@@ -193,6 +198,7 @@ typedef struct {
     ptrdiff_t top, rows, steps;
     uint32_t *a, *first_sums;
     int scale_late; /* whether scales may be applied to sums, which then cannot overflow */
+    _Atomic int *too_small; /* set if PAIRS meets a weight that it might flush */
 } job;
 
 /* Runs `call(FORMAT)` with the format as a constant, so that each gets its own loop. */

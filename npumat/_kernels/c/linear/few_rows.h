@@ -121,7 +121,8 @@ APART void multiply_few_rows(job *j) {
         pack_a(p, i, 0, j->steps, j->a + i * few_stride(j->steps));
         j->first_sums[i] = first_sum(p, i);
     }
+    const char *last_row = nm_row(&p->a, j->rows - 1);
     if (is_scaled(p->format) && j->rows % 4 == 1)
-        j->scale_late = nm_float(peak_bits(FLOAT32, nm_row(&p->a, j->rows - 1), p->a.cols)) < 0x1p80f;
+        j->scale_late = nm_float(peak_bits(FLOAT32, last_row, p->a.cols)) < 0x1p80f;
     nm_parallel_for(strips, grain, dot_strips, j);
 }

@@ -1,15 +1,18 @@
 /* Compiles every kernel for one instruction set, as the table called KERNELS. */
 #include "decode.h"
 
+#include "pairs.h"
+
 #include "columns.h"
 #include "elementwise.h"
 #include "few_rows.h"
 #include "many_rows.h"
 
-enum { SLAB_BYTES = 4 << 20 }; /* A is packed this much at a time, or BLOCK_M rows if that is more */
+/* A is packed about this much at a time, or BLOCK_M rows if that is more. */
+enum { SLAB_BYTES = 4 << 20 };
 
-APART int multiply_rows(const product *p) {
-    job j = {p, .steps = NM_CEIL_DIV(p->a.cols, step_length(p->format))};
+APART int multiply_slabs(const product *p, _Atomic int *too_small) {
+    job j = {p, .steps = NM_CEIL_DIV(p->a.cols, step_length(p->format)), .too_small = too_small};
     int few = p->a.rows <= FEW_ROWS;
     ptrdiff_t words = few_stride(j.steps);
     ptrdiff_t slab = NM_ROUND_UP(1 + SLAB_BYTES / (4 * words), BLOCK_M);
@@ -24,6 +27,16 @@ APART int multiply_rows(const product *p) {
     }
     free(memory);
     return 1;
+}
+
+APART int multiply_rows(const product *p) {
+    if (p->format == BFLOAT16 && p->a.rows > FEW_ROWS && suits_pairs(&p->a)) {
+        product paired = *p;
+        _Atomic int too_small = 0;
+        paired.format = PAIRS;
+        if (multiply_slabs(&paired, &too_small) && !too_small) return 1;
+    }
+    return multiply_slabs(p, NULL);
 }
 
 const kernels KERNELS = {multiply_rows, multiply_columns, convert_run, quantize_rows, scale_sums};

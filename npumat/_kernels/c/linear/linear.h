@@ -5,8 +5,9 @@
 
 #include "common.h"
 
-/* How B is stored. INT8 and INT4 multiply an int8 A; the others a float32 one. */
-enum { FLOAT32, FLOAT16, BFLOAT16, AFFINE8, AFFINE4, FP4, MINIFLOAT, INT8, INT4 };
+/* How B is stored. INT8 and INT4 multiply an int8 A; the others a float32 one.
+ * PAIRS is BFLOAT16 that is not widened (pairs.h). */
+enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS, AFFINE8, AFFINE4, FP4, MINIFLOAT, INT8, INT4 };
 /* Scales are FLOAT32, FLOAT16, BFLOAT16 or these. mxint8 is AFFINE8 with E8M0 / 64. */
 enum { E8M0 = 16, E8M0_64THS };
 enum { MX_GROUP = 32 };
@@ -15,7 +16,7 @@ NM_INLINE int is_integer(int format) { return format == INT8 || format == INT4; 
 NM_INLINE int is_scaled(int format) { return format >= AFFINE8 && format <= MINIFLOAT; }
 NM_INLINE int bits_of(int format) {
     if (format == AFFINE4 || format == FP4 || format == INT4) return 4;
-    return format == FLOAT32 ? 32 : format == FLOAT16 || format == BFLOAT16 ? 16 : 8;
+    return format == FLOAT32 ? 32 : format <= PAIRS ? 16 : 8;
 }
 
 /* An 8- or 6-bit float. Magnitudes above `largest` are inf or NaN, as their mantissa says. */

@@ -24,7 +24,8 @@ APART void pack_panels(void *context, ptrdiff_t begin, ptrdiff_t end) {
         memset(rows + count, 0, (TILE_M - count) * sizeof *rows);
         for (ptrdiff_t step = 0; step < j->steps; step += BLOCK_STEPS) {
             ptrdiff_t steps = NM_MIN(BLOCK_STEPS, j->steps - step);
-            for (ptrdiff_t i = 0; i < count; i++) pack_a(j->p, j->top + m + i, step, steps, rows[i]);
+            for (ptrdiff_t i = 0; i < count; i++)
+                pack_a(j->p, j->top + m + i, step, steps, rows[i]);
             transpose(panel_at(j, m, step), 4 * TILE_M, rows, sizeof *rows, TILE_M,
                       steps * STEP_WORDS, 4);
         }
@@ -59,7 +60,10 @@ INLINE void decode_rows(const product *p, int format, ptrdiff_t n, ptrdiff_t fir
 
 APART void decode_tile(const product *p, ptrdiff_t n, ptrdiff_t step, ptrdiff_t end, vu *out) {
 #define CALL(format) decode_rows(p, format, n, step, end, out)
-    WITH_FORMAT(p->format, CALL)
+    if (p->format == PAIRS)
+        CALL(PAIRS);
+    else
+        WITH_FORMAT(p->format, CALL)
 #undef CALL
 }
 
@@ -68,7 +72,8 @@ INLINE void prefetch_rows(const product *p, ptrdiff_t n, ptrdiff_t count, ptrdif
     ptrdiff_t bytes = step_bytes(p->format);
     for (ptrdiff_t row = n; row < NM_MIN(n + count, p->b.rows); row++) {
         uintptr_t from = (uintptr_t)nm_row(&p->b, row) + step * bytes;
-        for (int i = 0; i < BLOCK_STEPS * bytes; i += 64) __builtin_prefetch((void *)(from + i), 0, 2);
+        for (int i = 0; i < BLOCK_STEPS * bytes; i += 64)
+            __builtin_prefetch((void *)(from + i), 0, 2);
     }
 }
 
@@ -79,8 +84,9 @@ INLINE void prefetch_out(const product *p, ptrdiff_t m, ptrdiff_t n) {
 }
 
 /* sums[TILE_N][TILE_M] = b[TILE_N][words] @ a[words][TILE_M], plus `first` or else `sums` */
-INLINE void outer_products(int integers, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
+INLINE void outer_products(int format, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
                            const uint32_t *first, uint32_t (*sums)[SUMS_STRIDE]) {
+    const int integers = is_integer(format);
     vu tile[TILE_N][TILE_VECTORS] = {0};
     for (ptrdiff_t k = 0; k < words; k++, a += TILE_M) {
         vu x[TILE_VECTORS];
@@ -88,7 +94,8 @@ INLINE void outer_products(int integers, const uint32_t *a, const uint32_t *b, p
         UNROLLED for (int c = 0; c < TILE_N; c++) {
             vu y = splat_word(b[c * TILE_STRIDE + k]);
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-                tile[c][v] = accumulate(x[v], y, tile[c][v], integers);
+                tile[c][v] = format == PAIRS ? pairs_add(x[v], y, tile[c][v])
+                                             : accumulate(x[v], y, tile[c][v], integers);
         }
     }
     UNROLLED for (int c = 0; c < TILE_N; c++) {
@@ -98,12 +105,14 @@ INLINE void outer_products(int integers, const uint32_t *a, const uint32_t *b, p
     }
 }
 
-APART void multiply_tile(int integers, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
+APART void multiply_tile(int format, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
                          const uint32_t *first, uint32_t *sums) {
-    if (integers)
-        outer_products(1, a, b, words, first, (void *)sums);
+    if (is_integer(format))
+        outer_products(INT8, a, b, words, first, (void *)sums);
+    else if (format == PAIRS)
+        outer_products(PAIRS, a, b, words, first, (void *)sums);
     else
-        outer_products(0, a, b, words, first, (void *)sums);
+        outer_products(FLOAT32, a, b, words, first, (void *)sums);
 }
 
 /* out[m : m + BLOCK_M, n : n + tiles * TILE_N] */
@@ -117,12 +126,17 @@ APART void multiply_block(const job *j, ptrdiff_t m, ptrdiff_t n, ptrdiff_t tile
         ptrdiff_t end = NM_MIN(j->steps, step + BLOCK_STEPS);
         for (ptrdiff_t c = 0; c < tiles * TILE_N; c += TILE_N) {
             int wraps = c + TILE_N == tiles * TILE_N;
+            ptrdiff_t next = wraps ? n : n + c + TILE_N;
             decode_tile(p, n + c, step, end, decoded);
+            for (int i = 0; i < TILE_N && p->format == PAIRS; i++) {
+                if (has_small_pairs(decoded + i * TILE_STRIDE / LANES, 2 * (end - step)))
+                    *j->too_small = 1;
+            }
             for (ptrdiff_t i = 0; i < panels; i++) {
-                prefetch_rows(p, (wraps ? n : n + c + TILE_N) + i * share, share, wraps ? end : step);
+                prefetch_rows(p, next + i * share, share, wraps ? end : step);
                 ptrdiff_t top = m + i * TILE_M;
                 if (end == j->steps) prefetch_out(p, j->top + top, n + c);
-                multiply_tile(is_integer(p->format), panel_at(j, top, step), (uint32_t *)decoded,
+                multiply_tile(p->format, panel_at(j, top, step), (uint32_t *)decoded,
                               (end - step) * STEP_WORDS, step ? NULL : j->first_sums + top,
                               sums[c] + i * TILE_M);
             }

@@ -55,8 +55,8 @@ APART void wide_int4_strips(void *context, ptrdiff_t begin, ptrdiff_t end) {
         }
         dot_span(j->a, b, length - SPAN, tables, 1, sums);
         UNROLLED for (int c = 0; c < STRIP; c++) {
-            if (n + c < p->b.rows)
-                ((float *)p->out.data)[n + c] = nm_float(total(add_words(sums[0][c], sums[1][c], 0), 0));
+            float sum = nm_float(total(add_words(sums[0][c], sums[1][c], 0), 0));
+            if (n + c < p->b.rows) ((float *)p->out.data)[n + c] = sum;
         }
     }
 }
