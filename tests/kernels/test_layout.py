@@ -102,6 +102,18 @@ def test_unpack_c(isa, dtype, group, add):
         assert np.array_equal(out, expected)
 
 
+@pytest.mark.parametrize("misalignment", [0, 16])
+@pytest.mark.parametrize(("dtype", "tile"), [("int8", (32, 32)), ("uint16", (16, 32))])
+def test_a_b_large_enough_for_threads_and_streaming(isa, dtype, tile, misalignment):
+    b = values(2048, 1056, dtype)
+    expected = b.reshape(-1, tile[1], 1056 // tile[0], tile[0]).transpose(2, 0, 3, 1).ravel()
+    for given in b, np.asfortranarray(b):
+        memory = np.zeros(b.nbytes + 128, np.uint8)
+        out = memory[-memory.ctypes.data % 64 + misalignment :][: b.nbytes]
+        layout.pack_b(given, out, *b.shape, tile, False)
+        assert np.array_equal(out.view(dtype), expected)
+
+
 def test_opposite_infinities_add_without_a_warning(isa):
     out = np.full((1, 4), np.inf, np.float32)
     layout.unpack_c(-out[0], 4, 1, out, True)

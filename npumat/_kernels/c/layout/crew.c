@@ -185,7 +185,8 @@ PyObject *py_run(PyObject *self, PyObject *args) {
         (c = PyCapsule_GetPointer(capsule, CAPSULE)) &&
         require(PyList_GET_SIZE(lists) <= MAX_LANES, "there are too many lanes")) {
         int count = PyList_GET_SIZE(lists), i = 0;
-        while (i < count && read_lane(lanes + i, PyList_GET_ITEM(lists, i), &out, add, is_float)) i++;
+        while (i < count && read_lane(lanes + i, PyList_GET_ITEM(lists, i), &out, add, is_float))
+            i++;
         if (i == count) {
             Py_BEGIN_ALLOW_THREADS
             run_lanes(c, lanes, count);

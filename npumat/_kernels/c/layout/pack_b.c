@@ -7,6 +7,7 @@ enum {
     STRIP = 256, /* and of a row of [N,K] */
     TILE_K = 32,
     MAX_TILE_N = 64,
+    STREAMED = 2 << 20, /* a B this large would not stay in the caches */
 };
 
 typedef struct {
@@ -14,6 +15,7 @@ typedef struct {
     char *out;
     ptrdiff_t k, n, tile_n, tile_k;
     int nibbles;
+    int streams; /* whether to write past the caches, where the CPU can */
 } packing;
 
 static char *place(const packing *job, ptrdiff_t row, ptrdiff_t column) {
@@ -36,10 +38,21 @@ NM_INLINE void prefetch(const char *from, ptrdiff_t ahead, ptrdiff_t bytes, int 
     }
 }
 
+/* Prefetches `bytes` from `offset` on, of the rows of `length` bytes that start at row `first`.
+ * Memory serves that order twice as fast as the one in which the rows are then read. */
+NM_INLINE void prefetch_rows(const char *data, ptrdiff_t stride, ptrdiff_t first, ptrdiff_t length,
+                             ptrdiff_t offset, ptrdiff_t bytes) {
+    ptrdiff_t row = first + offset / length, start = offset % length;
+    ptrdiff_t here = NM_MIN(bytes, length - start);
+    prefetch(data, row * stride + start, here, 0);
+    prefetch(data, (row + 1) * stride, bytes - here, 0);
+}
+
 /* ---- Transposes of `rows` rows of PANEL bytes, of which `width` bytes count ----
  * Zipping row i with row i + count / 2, log2(count) times over, transposes count by count. */
 
-static void transpose_portable(char *to, const char *from, int rows, int width, int size) {
+static void transpose_portable(char *to, const char *from, int rows, int width, int size,
+                               int stream) {
     for (int column = 0; column < width; column += size)
         for (int row = 0; row < rows; row++)
             for (int byte = 0; byte < size; byte++) *to++ = from[row * PANEL + column + byte];
@@ -47,7 +60,8 @@ static void transpose_portable(char *to, const char *from, int rows, int width, 
 
 #if NM_X86
 /* Each half of a vector transposes its own square, the lower half's above the upper half's. */
-NM_TARGET_AVX2 NM_INLINE void squares_avx2(char *to, const char *from, int pitch, int size) {
+NM_TARGET_AVX2 NM_INLINE void squares_avx2(char *to, const char *from, int pitch, int size,
+                                           int stream) {
     const int count = 16 / size;
     __m256i x[16], y[16];
 #pragma GCC unroll 16
@@ -68,18 +82,21 @@ NM_TARGET_AVX2 NM_INLINE void squares_avx2(char *to, const char *from, int pitch
         for (int i = 0; i < count; i++) x[i] = y[i];
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < count; i++) _mm256_storeu_si256((__m256i *)(to + i * pitch), x[i]);
+    for (int i = 0; i < count; i++) {
+        __m256i *row = (__m256i *)(to + i * pitch);
+        stream ? _mm256_stream_si256(row, x[i]) : _mm256_storeu_si256(row, x[i]);
+    }
 }
 
 NM_TARGET_AVX2 static void transpose_simd(char *to, const char *from, int rows, int width,
-                                          int size) {
+                                          int size, int stream) {
     for (int column = 0; column < width; column += 16)
         for (int row = 0; row < rows; row += 32 / size) {
             char *square = to + column * rows + row * size;
             if (size == 1)
-                squares_avx2(square, from + row * PANEL + column, rows, 1);
+                squares_avx2(square, from + row * PANEL + column, rows, 1, stream);
             else
-                squares_avx2(square, from + row * PANEL + column, rows * 2, 2);
+                squares_avx2(square, from + row * PANEL + column, rows * 2, 2, stream);
         }
 }
 #elif NM_ARM
@@ -104,7 +121,7 @@ NM_INLINE void square_neon(char *to, const char *from, int pitch, int size) {
     for (int i = 0; i < count; i++) vst1q_u8((uint8_t *)to + i * pitch, x[i]);
 }
 
-static void transpose_simd(char *to, const char *from, int rows, int width, int size) {
+static void transpose_simd(char *to, const char *from, int rows, int width, int size, int stream) {
     for (int column = 0; column < width; column += 16)
         for (int row = 0; row < rows; row += 16 / size) {
             char *square = to + column * rows + row * size;
@@ -123,34 +140,35 @@ static void transpose_simd(char *to, const char *from, int rows, int width, int 
 static void pack_panel(const packing *job, ptrdiff_t row, ptrdiff_t column, ptrdiff_t columns) {
     _Alignas(64) char staged[TILE_K * PANEL], tile[2 * TILE_K * MAX_TILE_N];
     const nm_array *b = job->b;
-    ptrdiff_t size = b->itemsize, width = columns * size;
+    ptrdiff_t size = b->itemsize, width = columns * size, tile_width = job->tile_n * size;
     ptrdiff_t present = NM_MAX(0, NM_MIN(columns, b->cols - column)) * size;
-    ptrdiff_t tile_bytes = job->tile_n * job->tile_k * size;
     for (ptrdiff_t i = 0; i < job->tile_k; i++) {
         ptrdiff_t copied = row + i < b->rows ? present : 0;
-        if (copied) {
-            const char *from = (char *)nm_row(b, row + i) + column * size;
-            prefetch(from, job->tile_k * b->row_stride, copied, 0);
-            memcpy(staged + i * PANEL, from, copied);
-        }
+        prefetch_rows(b->data, b->row_stride, row + job->tile_k, job->n * size,
+                      column * size * job->tile_k + i * width, width);
+        if (copied) memcpy(staged + i * PANEL, (char *)nm_row(b, row + i) + column * size, copied);
         if (copied < width) memset(staged + i * PANEL + copied, 0, width - copied);
     }
-    int simd = nm_has(1) && job->tile_n * size >= 16;
+    int simd = nm_has(1) && tile_width >= 16, direct = simd && !job->nibbles;
+    int stream = direct && job->streams;
     for (ptrdiff_t i = 0; i < columns; i += job->tile_n) {
-        char *to = place(job, row, column + i), *built = simd && !job->nibbles ? to : tile;
-        prefetch(to, tile_bytes, tile_bytes, 1);
-        (simd ? transpose_simd : transpose_portable)(built, staged + i * size, job->tile_k,
-                                                     job->tile_n * size, size);
-        if (built == tile) emit(job, to, tile, tile_bytes);
+        char *to = place(job, row, column + i);
+        if (!stream) prefetch(to, 2 * job->k * tile_width, job->tile_k * tile_width, 1);
+        (simd ? transpose_simd : transpose_portable)(direct ? to : tile, staged + i * size,
+                                                     job->tile_k, tile_width, size, stream);
+        if (!direct) emit(job, to, tile, job->tile_k * tile_width);
     }
 }
 
 static void pack_rows(void *context, ptrdiff_t begin, ptrdiff_t end) {
     const packing *job = context;
     ptrdiff_t panel = PANEL / job->b->itemsize;
-    for (ptrdiff_t column = 0; column < job->n; column += panel)
-        for (ptrdiff_t tile = begin; tile < end; tile++)
+    for (ptrdiff_t tile = begin; tile < end; tile++)
+        for (ptrdiff_t column = 0; column < job->n; column += panel)
             pack_panel(job, tile * job->tile_k, column, NM_MIN(panel, job->n - column));
+#if NM_X86
+    _mm_sfence();
+#endif
 }
 
 /* ---- From [N,K]: an item is one column of tiles ---- */
@@ -171,13 +189,13 @@ static void pack_strip(const packing *job, ptrdiff_t row, ptrdiff_t rows, ptrdif
     const nm_array *b = job->b;
     ptrdiff_t size = b->itemsize, piece = job->tile_k * size, pitch = piece * job->tile_n;
     ptrdiff_t count = rows / job->tile_k, present = NM_MIN(rows, b->rows - row) * size;
-    ptrdiff_t ahead = row + rows < job->k ? STRIP : job->tile_n * b->col_stride - row * size;
     int whole = present == rows * size && column + job->tile_n <= b->cols;
     char *to = place(job, row, column), *built = whole && !job->nibbles ? to : tiles;
     for (ptrdiff_t i = 0; i < job->tile_n; i++) {
         int inside = column + i < b->cols && present > 0;
         const char *from = inside ? b->data + (column + i) * b->col_stride + row * size : NULL;
-        if (inside) prefetch(from, ahead, STRIP, 0);
+        prefetch_rows(b->data, b->col_stride, column + job->tile_n, job->k * size,
+                      (row * job->tile_n + i * rows) * size, rows * size);
         prefetch(to, count * pitch + i * STRIP, STRIP, 1);
         if (piece == 32)
             deal(built + i * 32, pitch, from, inside * present, count, 32);
@@ -216,10 +234,10 @@ PyObject *py_pack_b(PyObject *self, PyObject *args) {
                          &job.tile_n, &job.tile_k, &job.nibbles) &&
         is_valid(&job, &out)) {
         job.out = out.data;
+        job.streams = NM_X86 && out.cols >= STREAMED && (uintptr_t)out.data % 32 == 0;
         Py_BEGIN_ALLOW_THREADS
         if (b.col_stride == b.itemsize)
-            nm_parallel_for(job.k / job.tile_k, NM_MAX(nm_grain(job.tile_k * job.n), 16),
-                            pack_rows, &job);
+            nm_parallel_for(job.k / job.tile_k, nm_grain(job.tile_k * job.n), pack_rows, &job);
         else
             nm_parallel_for(job.n / job.tile_n, nm_grain(job.tile_n * job.k), pack_columns, &job);
         Py_END_ALLOW_THREADS

@@ -67,7 +67,7 @@ static void move_any(char *to, const char *from, grid g, ptrdiff_t bytes, int op
 
 /* ---- A ---- */
 
-/* The group that the rows end in. `present` is in the bytes of `a`, and `stored` in those of `to`. */
+/* The group that the rows end in. `present` counts bytes of `a`, and `stored` bytes of `to`. */
 static void pack_ragged(char *to, const nm_array *a, ptrdiff_t start, ptrdiff_t present,
                         ptrdiff_t stored, int nibbles) {
     for (ptrdiff_t row = 0; row < a->rows; row++, to += stored) {
