@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npumat._arrays import as_array, check_size
-from npumat._dtypes import Array, DType, as_dtype, by_name, integer_range, is_float, name_of
+from npumat._dtypes import Array, DType, as_dtype, by_name, integer_range, name_of
 from npumat._lowering.batches import Shape, result_shape
 from npumat._lowering.compute import COMPUTE, reduce, reduced_form
 from npumat._lowering.finish import Ending, as_addend, check_wide_sums, choose_dtype, peak
@@ -150,8 +150,9 @@ def right(b: Operand, options: Settings, name: str = "b") -> tuple[Matrix, Right
     check_columns(b.shape, options, name)
     given = b.form
     matrix = reduce(b.matrix, options.compute, name)
-    wide = integer_range(given.type) and not given.codes
-    largest = peak(matrix) if wide and isinstance(matrix, np.ndarray) else 255
+    largest = max(map(abs, given.codes or (0,)))
+    if integer_range(given.type) and not given.codes and isinstance(matrix, np.ndarray):
+        largest = peak(matrix)
     return matrix, Right(b.shape, given, form_of(matrix), largest)
 
 
@@ -208,11 +209,13 @@ def need(a: Form, b: Form, options: Settings, ending: Ending) -> Need:
 
 def likely_partner(b: Right, options: Settings) -> tuple[Form, Form]:
     """The activations that a weight will probably meet: as given, and after `compute`."""
-    given = b.given
-    if given.quantized:
+    given, bias = b.given, "" if options.bias is None else options.bias.dtype.kind
+    if bias == "c" and not given.type.startswith("complex"):
+        given = Form("complex64")
+    elif given.quantized:
         given = Form("affine_int8" if options.strategy == "tensor_core" else "float16")
-    elif given.codes and options.out_scale is None and not wants_integers(options, None):
-        float_bias = options.bias is not None and is_float(name_of(options.bias.dtype))
-        if options.compute or (float_bias and options.out_dtype is None):
+    elif integer_range(given.type) and options.out_scale is None:
+        floats = options.compute or (bias == "f" and options.out_dtype is None)
+        if floats and not wants_integers(options, None):
             given = Form("float16")
     return given, reduced_form(given, options.compute)

@@ -19,7 +19,7 @@ SMALL_BYTES = 2**26
 def as_array(x: Any, name: str) -> Array:
     """`x` as a numeric ndarray, without a copy where possible. Errors name the argument."""
     array: Array = x if type(x) is np.ndarray else _foreign(x, name)
-    if not _is_numeric(array.dtype):
+    if not is_numeric(array.dtype):
         found = f"{type(x).__name__} of {array.dtype}" if array.ndim else type(x).__name__
         raise TypeError(f"{name} must be an array of numbers, not {found}")
     if not (array.dtype.isnative and array.flags.aligned):
@@ -28,7 +28,7 @@ def as_array(x: Any, name: str) -> Array:
 
 
 @cache
-def _is_numeric(dtype: DType) -> bool:
+def is_numeric(dtype: DType) -> bool:
     name = name_of(dtype)
     return is_float(name) or name in ("complex64", "complex128") or bool(integer_range(name))
 

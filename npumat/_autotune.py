@@ -10,9 +10,11 @@ import numpy as np
 from npumat._dtypes import Array
 from npumat._errors import DeviceError, UnsupportedError
 from npumat._lowering.forms import Matrix, shape_of
+from npumat._lowering.pieces import encode
 from npumat._lowering.routes import Need, Route
 from npumat._product import Product
 from npumat._quant import decode_rows
+from npumat._quant.packing import row_blocks
 from npumat._quant.rows import Rows
 
 _ROUNDS = 3
@@ -27,12 +29,11 @@ def fastest(product: Product, a: Matrix, need: Need) -> Route:
     key = (weight, need, (shape_of(a)[0] - 1).bit_length())
     route = tuned.get(key)
     if route is None or not _accepts(product, a, route):
-        route = _race(product, a, need)
+        winners = [won for (other, *_), won in list(tuned.items()) if other == weight]
+        route = _race(product, a, need, winners)
         if len(tuned) >= _MOST_REMEMBERED:
             tuned.clear()
         tuned[key] = route
-        winners = [won for (other, *_), won in list(tuned.items()) if other == weight]
-        product.settle([route, *winners])
     return route
 
 
@@ -40,14 +41,15 @@ def _accepts(product: Product, a: Matrix, route: Route) -> bool:
     """Whether a remembered route takes these values too. Only quantised ones can be refused."""
     try:
         if isinstance(a, Rows) or product.form.quantized:
-            product._factors(route)
-            product.encode_a(a, route)
+            product.factors(route)
+            encode(a, route, "a")
     except UnsupportedError:
         return False
     return True
 
 
-def _race(product: Product, a: Matrix, need: Need) -> Route:
+def _race(product: Product, a: Matrix, need: Need, winners: list[Route]) -> Route:
+    """Time each route. A loser is freed at once, unless it is one of the earlier `winners`."""
     times: dict[Route, float] = {}
     refusals = []
     reference: tuple[Route, Array] | None = None
@@ -69,6 +71,7 @@ def _race(product: Product, a: Matrix, need: Need) -> Route:
             times[route] = min(times.get(route, np.inf), time.perf_counter() - start)
             if times[route] > _HOPELESS * best:
                 break
+        product.keep_only([min(times, key=times.__getitem__), *winners])
     if not times:
         raise UnsupportedError("; ".join(dict.fromkeys(refusals)))
     return min(times, key=times.__getitem__)
@@ -84,9 +87,11 @@ def _tolerance(a: Matrix, b: Matrix, need: Need) -> Array:
 
 
 def _norms(x: Matrix) -> Array:
-    values = decode_rows(x) if isinstance(x, Rows) else x
-    wide = np.abs(values.astype(np.complex128 if values.dtype.kind == "c" else np.float64))
-    norms: Array = np.sqrt(np.einsum("ij,ij->i", wide, wide))
+    norms = np.empty(shape_of(x)[0])
+    for block in row_blocks(shape_of(x)):
+        values = decode_rows(x.select(block)) if isinstance(x, Rows) else x[block]
+        wide = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+        norms[block] = np.linalg.norm(wide, axis=1)
     return norms
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
+from npumat._arrays import is_numeric
 from npumat._dtypes import as_dtype, name_of
 from npumat._errors import UnsupportedError
 from npumat._first_use import check_mode
@@ -25,9 +26,10 @@ class Device(Closing):
 
     __module__ = "npumat"
 
-    def __init__(self, backend: Backend, name: str, options: dict[str, Any]) -> None:
+    def __init__(self, backend: Backend, name: str, options: dict[str, Any] | None) -> None:
         self._backend = backend
         self._name = name
+        #: What opens it again; None for a Backend of the caller's, which no name finds.
         self._options = options
         self._guard = Guard(backend, name)
         self._guard.close_with(self)
@@ -138,6 +140,8 @@ class Device(Closing):
     def __reduce__(self) -> tuple[Any, ...]:
         import npumat
 
+        if self._options is None:
+            raise TypeError(f"cannot pickle device {self}: it was made from a Backend, not a name")
         options = {name: value for name, value in self._options.items() if name != "runtime"}
         return partial(npumat.device, **options), (self._name,)
 
@@ -147,4 +151,7 @@ def _named_form(name: Any, argument: str) -> Form:
         return Form("affine_int4")
     if isinstance(name, str) and name in MX_FORMATS:
         return Form(name, 32)
-    return Form(name_of(as_dtype(name, argument)))
+    dtype = as_dtype(name, argument)
+    if name is None or not is_numeric(dtype):
+        raise TypeError(f"{argument} must be a type of numbers or a quantised format, not {name!r}")
+    return Form(name_of(dtype))

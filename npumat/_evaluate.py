@@ -44,7 +44,7 @@ def _takes_sums(out: Array, call: Call, product: Product) -> bool:
     """Whether the device may write to `out` itself."""
     if not (out.flags.c_contiguous and out.flags.aligned) or call.ending.scale is not None:
         return False
-    inputs = [x for x in (call.a, product._source) if x is not None]
+    inputs = [x for x in (call.a, product.borrowed) if x is not None]
     arrays = (x if isinstance(x, np.ndarray) else x.data for x in inputs)
     return not any(np.may_share_memory(out, x) for x in arrays)
 

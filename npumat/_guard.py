@@ -18,6 +18,7 @@ from npumat._interrupts import Uninterrupted
 from npumat.backend import Backend, Experts, Weight
 
 T = TypeVar("T")
+CLOSED = "the prepared weight is closed"
 _EXIT_WAIT_SECONDS = 10
 _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
@@ -33,6 +34,7 @@ class Guard:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._busy = False
+        self._shut = False
         self._live: set[Weight | Experts] = set()
         self._dropped: deque[Weight | Experts] = deque()
         #: The ids of the Residents that are neither closed nor collected.
@@ -50,16 +52,15 @@ class Guard:
         if self._pid != os.getpid():
             raise UnavailableError(forked_message(f"device {self.name}"))
         with self._lock, Uninterrupted():
-            self._check_open()
             if self._busy:
                 raise Error(f"device {self.name} was called again from inside one of its calls")
             self._busy = True
             try:
+                self._check_open()
                 self._sweep()
                 return function(*arguments)
             finally:
-                self._sweep()
-                self._busy = False
+                self._leave()
 
     def _check_open(self) -> None:
         if self.closed:
@@ -80,16 +81,41 @@ class Guard:
 
     def release(self, loaded: Weight | Experts, *, wait: bool) -> None:
         """Close a weight now if the backend is free, or with `wait` once it is; else soon."""
-        if self._open_door or self._pid != os.getpid():
+        if not (self._open_door or self.inherited):
+            self._dropped.append(loaded)
+            self._tidy(-1 if wait else 0)
+
+    def close(self, wait: float = -1) -> None:
+        """Refuse further calls, and free everything once the call in progress has ended."""
+        if self.inherited:
             return
-        self._dropped.append(loaded)
-        if not self._lock.acquire(blocking=wait):
+        self.closed = True
+        if not self._open_door:
+            self._tidy(wait)
+
+    def _tidy(self, timeout: float) -> None:
+        if not self._lock.acquire(timeout=timeout):
             return
         try:
-            if not (self._busy or self.closed):
-                self.call(lambda: None)
+            if not self._busy:  # else this is a finaliser or a signal handler, inside a call
+                with Uninterrupted():
+                    self._busy = True
+                    self._leave()
         finally:
             self._lock.release()
+
+    def _leave(self) -> None:
+        """Free what was closed or dropped while the backend was busy."""
+        try:
+            shutting = self.closed and not self._shut
+            if shutting:
+                self._shut = True
+                self._dropped.extend(self._live)
+            self._sweep()
+            if shutting:
+                _quietly(self.backend.close)
+        finally:
+            self._busy = False
 
     def _sweep(self) -> None:
         while self._dropped:
@@ -97,22 +123,6 @@ class Guard:
             if loaded in self._live:
                 self._live.remove(loaded)
                 _quietly(loaded.close)
-
-    def close(self, wait: float = -1) -> None:
-        if self._open_door:
-            self.closed = True
-        if self.closed or self.inherited or not self._lock.acquire(timeout=wait):
-            return
-        try:
-            if not self.closed:
-                self._dropped.extend(self._live)
-                self.call(self._shut)
-        finally:
-            self._lock.release()
-
-    def _shut(self) -> None:
-        self.closed = True
-        _quietly(self.backend.close)
 
     def close_with(self, owner: object) -> None:
         """Close when `owner` is collected, or at exit."""
@@ -140,7 +150,7 @@ class Resident:
     def _use(self, method: str, *arguments: Any) -> Any:
         loaded = self._loaded
         if loaded is None:
-            raise ValueError("the prepared weight is closed")
+            raise ValueError(CLOSED)
         return getattr(loaded, method)(*arguments)
 
     def close(self, wait: bool = True) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +14,9 @@ from npumat import _shortcut as shortcut
 from npumat._device import Device
 from npumat._dtypes import Array, DType
 from npumat._evaluate import evaluate, is_empty
-from npumat._lowering.batches import Shape, flatten, matrices
+from npumat._lowering.batches import Shape, flatten, matrices, partners
 from npumat._lowering.forms import Matrix
-from npumat._lowering.pieces import nbytes
+from npumat._lowering.pieces import encode, nbytes
 from npumat._lowering.routes import Route, describe
 from npumat._product import Product
 from npumat._registry import DeviceLike, choose, parse
@@ -43,7 +44,8 @@ def matmul(
     """
     choice = parse(device)
     plain = bias is out is out_dtype is compute is out_scale is out_zero_point is None
-    if plain and strategy == "auto" and (result := shortcut.matmul(a, b, choice)) is not None:
+    plain = plain and type(strategy) is str and strategy == "auto"
+    if plain and (result := shortcut.matmul(a, b, choice)) is not None:
         return result
     options = arguments.settings(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
     place = None if out is None else arguments.target(out)
@@ -118,11 +120,11 @@ def explain(
     """
     choice = parse(device)
     options = arguments.settings(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
-    call, matrix, _ = _check(a, b, options, None if out is None else arguments.target(out))
+    call, matrix, b_shape = _check(a, b, options, None if out is None else arguments.target(out))
 
-    def outline(product: Product, route: Route) -> tuple[str, int]:
-        product.encode_a(rows, route)
-        pieces = product.encode_b(route)
+    def outline(product: Product, rows: Matrix, route: Route) -> tuple[str, int]:
+        encode(rows, route, "a")
+        pieces = product.pieces(route)
         terms = sum(piece.start == 0 for piece in pieces)
         return describe(call.need, route, terms), sum(nbytes(p, route.mode.b) for p in pieces)
 
@@ -130,15 +132,22 @@ def explain(
         if is_empty(call):
             next(found._sound_routes(call.need))
             return found, "nothing to multiply", 0
+        products = (Product(found, each) for each in matrices(matrix))
         outlines = [
-            product.attempt(rows, call.need, partial(outline, product))
-            for product in (Product(found, each) for each in matrices(matrix))
+            product.attempt(rows, call.need, partial(outline, product, rows))
+            for product, rows in zip(products, _rows_of_a(call, b_shape[:-2]), strict=True)
         ]
         routes = " | ".join(dict.fromkeys(text for text, _ in outlines))
         return found, routes, sum(size for _, size in outlines)
 
-    rows = flatten(call.a)
     (found, route, size), skipped = choose(choice, look)
     if compute is not None:
         route += f'; inputs rounded as compute="{compute}" allows'
     return Plan(found, strategy, route, skipped, np.dtype(call.ending.dtype), size)
+
+
+def _rows_of_a(call: arguments.Call, b_batch: Shape) -> Iterable[Matrix]:
+    """The rows that meet each of b's matrices."""
+    if math.prod(b_batch) == 1:
+        return [flatten(call.a)]
+    return (rows for rows, _ in partners(call.a, b_batch, np.broadcast_to(0, call.shape)))

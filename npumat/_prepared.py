@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from npumat import _arguments as arguments
 from npumat import _shortcut as shortcut
 from npumat._device import Device
-from npumat._dtypes import Array, DType, by_name, name_of
+from npumat._dtypes import Array, DType
 from npumat._errors import UnsupportedError
-from npumat._evaluate import evaluate
+from npumat._evaluate import evaluate, is_empty
+from npumat._guard import CLOSED
 from npumat._handles import Closing
-from npumat._kernels.elementwise import convert
+from npumat._kept import KeptProduct, close_all, keep_all
 from npumat._lowering.batches import Shape, matrices, stack
 from npumat._lowering.finish import Ending, choose_dtype
-from npumat._lowering.forms import Form, Matrix, shape_of
-from npumat._lowering.routes import Need
+from npumat._lowering.forms import Form, shape_of
 from npumat._matmul import deliver
-from npumat._product import KeptProduct, public
+from npumat._product import public
 from npumat._registry import DeviceLike, choose, parse
 
 PICKLE_VERSION = 1
+#: The dtypes of a call's `a` and `out`.
+_Types: TypeAlias = "tuple[DType, DType | None]"
 
 
 def prepare(
@@ -59,16 +61,19 @@ class Prepared(Closing):
         self._options = options
         self._request = device if device is None or isinstance(device, str) else choice
         self._integers = integers
-        self._repeats: dict[DType, Callable[[Array], Array | None] | None] = {}
+        self._repeats: dict[_Types, shortcut.Repeater | None] = {}
         a_given, a_form = arguments.likely_partner(right, options)
         k, requantized = shape_of(matrix)[-1], options.out_scale is not None
         dtype = choose_dtype(a_given, right.given, k, options.bias, options.out_dtype, requantized)
         need = arguments.need(a_form, right.form, options, Ending(dtype, options.bias))
+        #: `b`, if it is empty: no device holds that.
+        self._empty = matrix if 0 in right.shape else None
+
+        def place(found: Device) -> tuple[Device, list[KeptProduct]]:
+            return found, keep_all(found, matrices(matrix) if self._empty is None else (), need)
+
         self._products: Sequence[KeptProduct] | None
-        (self._device, self._products), _ = choose(
-            choice, lambda found: (found, keep_all(found, matrices(matrix), need))
-        )
-        self._nothing = None if self._products else matrix  # an empty batch has no products
+        (self._device, self._products), _ = choose(choice, place)
 
     @property
     def device(self) -> Device:
@@ -80,25 +85,32 @@ class Prepared(Closing):
         return self._right.shape
 
     def __call__(self, a: Any, out: Array | None = None) -> Array:
-        products, right, options = self._open(), self._right, self._options
-        if out is None and type(a) is np.ndarray and (repeat := self._repeats.get(a.dtype)):
-            result = repeat(a)
-            if result is not None:
-                return result
+        products = self._open()
         place = None if out is None else arguments.target(out)
-        integers = self._integers or (
-            place is not None and arguments.wants_integers(options, place)
-        )
-        left = arguments.operand(a, "a", integers=integers)
-        shape, ending = arguments.check_result(left, right.shape, right.given, options, place)
-        call = arguments.call(left, right, options, shape, ending, "a")
+        types = (a.dtype, None if place is None else place.dtype) if type(a) is np.ndarray else None
         try:
-            result = evaluate(self._device, products, right.shape, call, place)
+            if types and (repeat := self._repeats.get(types)):
+                result = repeat(a, place)
+                if result is not None:
+                    return result if out is None else out
+            return deliver(self._multiply(products, a, place, types), out)
         except UnsupportedError as error:
             raise UnsupportedError(f"the weight is prepared on {self._device}: {error}") from None
-        if out is None and call.a is a and len(right.shape) == 2 and a.dtype not in self._repeats:
-            self._repeats[a.dtype] = shortcut.repeater(products[0], call)
-        return deliver(result, out)
+
+    def _multiply(
+        self, products: Sequence[KeptProduct], a: Any, out: Array | None, types: _Types | None
+    ) -> Array:
+        """The general path, which leaves a shortcut behind for more calls with these `types`."""
+        right, options = self._right, self._options
+        integers = self._integers or (out is not None and arguments.wants_integers(options, out))
+        left = arguments.operand(a, "a", integers=integers)
+        shape, ending = arguments.check_result(left, right.shape, right.given, options, out)
+        call = arguments.call(left, right, options, shape, ending, "a")
+        result = evaluate(self._device, products, right.shape, call, out)
+        usual = left.matrix is a and len(right.shape) == 2 and not is_empty(call)
+        if usual and types and types not in self._repeats:
+            self._repeats[types] = shortcut.repeater(products[0], call, a.dtype, options.compute)
+        return result
 
     def __rmatmul__(self, a: Any) -> Array:
         return self(a)
@@ -107,13 +119,12 @@ class Prepared(Closing):
         """Free the weight. Harmless when repeated."""
         products, self._products = self._products, None
         self._repeats = {}
-        for product in products or ():
-            product.close()
+        close_all(products or ())
 
     def _open(self) -> Sequence[KeptProduct]:
         products = self._products
         if products is None:
-            raise ValueError("the prepared weight is closed")
+            raise ValueError(CLOSED)
         return products
 
     def __repr__(self) -> str:
@@ -122,35 +133,19 @@ class Prepared(Closing):
 
     def __getstate__(self) -> dict[str, Any]:
         sources = [product.source() for product in self._open()]
-        matrix = stack(sources, self.shape[:-2]) if self._nothing is None else self._nothing
-        weight = public(matrix)
-        if len(self.shape) == 1:
-            weight = weight[0]
-        else:
+        weight = public(stack(sources, self.shape[:-2]) if self._empty is None else self._empty)
+        if len(self.shape) > 1:
             weight = weight.swapaxes(-1, -2) if isinstance(weight, np.ndarray) else weight.T
+        elif sources:
+            weight = weight[0]
         return pickled(weight, self._right.given, self._options, self._request)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__init__(*unpickled(state))  # type: ignore[misc]
 
 
-def keep_all(device: Device, weights: Iterable[Matrix], need: Need) -> list[KeptProduct]:
-    """All of the weights on the device, or none."""
-    next(device._sound_routes(need))
-    products: list[KeptProduct] = []
-    try:
-        products.extend(KeptProduct(device, weight, need) for weight in weights)
-    except BaseException:
-        for product in products:
-            product.close()
-        raise
-    return products
-
-
 def pickled(weight: Any, given: Form, options: arguments.Settings, device: Any) -> dict[str, Any]:
-    """A stored format: public values under the names of public arguments."""
-    if isinstance(weight, np.ndarray) and name_of(weight.dtype) != given.type:
-        weight = convert(weight, by_name(given.type))
+    """A stored format: the weight after `compute`, the type that it had before, and the options."""
     state = {"version": PICKLE_VERSION, "weight": weight, "type": given.type, "device": device}
     return state | options._asdict()
 

@@ -41,7 +41,7 @@ def device(name: DeviceLike | Backend = None, **options: Any) -> Device:
     if isinstance(name, Backend):
         if options:
             raise TypeError(f"a Backend takes its options itself, not {', '.join(options)}")
-        return Device(name, type(name).__name__, {})
+        return Device(name, type(name).__name__, None)
     choice = parse(name)
     if not options:
         return choose(choice, lambda found: found)[0]

@@ -6,25 +6,34 @@ A shortcut only repeats what the general path would decide; in any doubt it decl
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from npumat._arguments import Call
 from npumat._arrays import SMALL_BYTES
 from npumat._device import Device
-from npumat._dtypes import Array, DType, by_name, name_of
+from npumat._dtypes import Array, DType, by_name, is_float, name_of
 from npumat._errors import UnsupportedError
-from npumat._kernels.elementwise import convert
+from npumat._kept import KeptProduct
+from npumat._kernels.elementwise import convert, quantize_rows
+from npumat._lowering.compute import reduce, to_half
 from npumat._lowering.finish import finish
 from npumat._lowering.forms import Form, result_type
-from npumat._lowering.routes import Need
-from npumat._product import KeptProduct, once
+from npumat._lowering.pieces import tame
+from npumat._lowering.routes import Need, Route
+from npumat._lowering.sums import scaled
+from npumat._product import once
 from npumat._registry import Choice, first_present
 from npumat.backend import Mode
 
 _TYPES = frozenset(map(np.dtype, ("float16", "float32", "float64", "int8")))
 _LARGEST = 256
+#: Beyond this, writing sums straight to `out` saves more than the checks cost.
+_LARGEST_OUT = 2**14
+
+#: (a, out) to the result, or to None if it declines.
+Repeater: TypeAlias = "Callable[[Array, Array | None], Array | None]"
 
 
 def matmul(a: Any, b: Any, choice: Choice) -> Array | None:
@@ -53,26 +62,65 @@ def matmul(a: Any, b: Any, choice: Choice) -> Array | None:
     return out
 
 
-def repeater(product: KeptProduct, call: Call) -> Callable[[Array], Array | None] | None:
-    """A quick way to repeat a prepared call that succeeded, for matrices of its `a`'s dtype."""
-    route, ending = product.served.get(call.need), call.ending
-    resident = product.whole(route) if route else None
-    if route is None or resident is None or route.a not in ("same", "widen"):
-        return None
-    if route.mode.c == "int64" or (ending.bias is not None and ending.bias.ndim > 1):
-        return None  # their checks read the values or the shape of each `a`
-    k, n, a_dtype, c_dtype = product.k, product.n, by_name(route.mode.a), by_name(route.mode.c)
-    most_rows = SMALL_BYTES // (16 * max(k, n))
-    finished = ending.dtype == c_dtype and ending.bias is None
+def repeater(
+    product: KeptProduct, call: Call, dtype: DType, compute: str | None
+) -> Repeater | None:
+    """A quick way to repeat a prepared call that succeeded, for the same types of `a` and `out`."""
+    route, ending, k, n = product.served.get(call.need), call.ending, product.k, product.n
+    if route is None or route.mode.c == "int64" or getattr(ending.bias, "ndim", 0) > 1:
+        return None  # the route or the checks depend on the values or the shape of each `a`
+    multiply = _multiplier(product, route, dtype, compute, precise=ending.scale is not None)
+    largest = SMALL_BYTES // (16 * max(k, n)) * k
+    as_summed = ending.dtype if ending.bias is ending.scale is None else None
 
-    def repeat(a: Array) -> Array | None:
-        if a.ndim != 2 or a.shape[1] != k or not 0 < len(a) <= most_rows or not a.flags.aligned:
+    def repeat(a: Array, out: Array | None) -> Array | None:
+        shape = a.shape
+        if not (shape and shape[-1] == k and 0 < a.size <= largest and a.flags.aligned):
             return None
-        sums = np.empty((len(a), n), c_dtype)
-        resident.multiply(a if a.dtype is a_dtype else convert(a, a_dtype), sums)
-        return sums if finished else finish(sums, ending, None)
+        if out is not None and (out.shape != (*shape[:-1], n) or out.size > _LARGEST_OUT):
+            return None
+        if len(shape) == 2:
+            sums = multiply(a)
+        else:
+            sums = multiply(a.reshape(-1, k)).reshape(*shape[:-1], n)
+        if sums.dtype is not as_summed:
+            return finish(sums, ending, out)
+        if out is None:
+            return sums
+        out[...] = sums
+        return out
 
     return repeat
+
+
+def _multiplier(
+    product: KeptProduct, route: Route, dtype: DType, compute: str | None, *, precise: bool
+) -> Callable[[Array], Array]:
+    """`product.run` for matrices of `dtype`, spelled out where it is one primitive product."""
+    (factor, *more), (resident, *_), _ = product.loaded(route)
+    n, columns, c_dtype = product.n, factor.scales, by_name(route.mode.c)
+    reduced = compute if is_float(name_of(dtype)) else None
+    single = not more and factor.offsets is None
+
+    def quantized(a: Array) -> Array:
+        sums = np.empty((len(a), n), c_dtype)
+        codes, scales = quantize_rows(a)
+        resident.multiply(codes, sums)
+        return scaled(sums, tame(scales), columns, precise)
+
+    if single and reduced == route.mode.a == "int8":
+        return quantized
+    if not single or reduced == "int8" or route.a not in ("same", "widen"):
+        return lambda a: product.run(reduce(a, compute, "a"), route, None, precise)
+    a_dtype = by_name(route.mode.a)
+
+    def cast(a: Array) -> Array:
+        sums = np.empty((len(a), n), c_dtype)
+        a = to_half(a, "a") if reduced else a
+        resident.multiply(a if a.dtype is a_dtype else convert(a, a_dtype), sums)
+        return sums if columns is None else scaled(sums, None, columns, precise)
+
+    return cast
 
 
 def _checked_once(backend: Any, mode: Mode, a: Array, b: Array, out: Array) -> None:

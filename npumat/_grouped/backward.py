@@ -13,10 +13,7 @@ from npumat._device import Device
 from npumat._dtypes import Array, DType
 from npumat._grouped.forward import multiply_into
 from npumat._grouped.job import Job, check_job, check_weights, floats
-from npumat._grouped.native import (
-    is_native,
-    native_backward,
-)
+from npumat._grouped.native import is_native, native_backward
 from npumat._kernels.elementwise import convert
 from npumat._lowering.batches import take
 from npumat._lowering.compute import reduce, reduced_form
@@ -94,8 +91,11 @@ def _dense(expert: Matrix, dtype: DType) -> Array:
     """
     if not isinstance(expert, Rows):
         return expert
+    if dtype == np.float64:
+        return decode_rows(expert, dtype)
     values = decode_rows(expert)
     narrow = convert(values, dtype)
     if expert.scales.dtype == dtype:  # an affine weight may be rounded to its scales' type
         return narrow if np.array_equal(np.isinf(narrow), np.isinf(values)) else values
-    return narrow if np.array_equal(convert(narrow, values.dtype), values) else values
+    exact = np.array_equal(convert(narrow, values.dtype), values, equal_nan=True)
+    return narrow if exact else values

@@ -12,12 +12,7 @@ from npumat import _arguments as arguments
 from npumat._device import Device
 from npumat._dtypes import Array
 from npumat._grouped.job import Job, check_job, check_weights
-from npumat._grouped.native import (
-    has_experts,
-    is_native,
-    load_experts,
-    used_experts,
-)
+from npumat._grouped.native import has_experts, is_native, load_experts, used_experts
 from npumat._lowering.batches import take
 from npumat._lowering.compute import reduce
 from npumat._lowering.finish import Ending, finish

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from npumat import _arguments as arguments
 from npumat._arrays import as_array, check_size
-from npumat._dtypes import Array, DType, by_name, is_float
+from npumat._dtypes import Array, DType, by_name, is_float, name_of
 from npumat._grouped.routing import Routing, route
 from npumat._lowering.batches import Shape
 from npumat._lowering.compute import reduced_form
 from npumat._lowering.finish import Ending, choose_dtype
 from npumat._lowering.forms import Form, form_of
 from npumat._lowering.routes import Need
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 class Job(NamedTuple):
@@ -29,7 +31,7 @@ class Job(NamedTuple):
 
 def floats(x: Any, name: str) -> Array:
     array = as_array(x, name)
-    if array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
+    if name_of(array.dtype) not in FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {array.dtype}")
     return array
 

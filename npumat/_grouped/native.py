@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from npumat._device import Device
-from npumat._dtypes import Array
+from npumat._dtypes import Array, name_of
 from npumat._first_use import check_backward, check_experts
 from npumat._grouped.job import Job
 from npumat._grouped.routing import Routing
@@ -17,7 +17,7 @@ from npumat.backend import Backend
 
 def is_native(job: Job, w: Form) -> bool:
     """Whether a backend's own grouped product could serve: one type throughout."""
-    return job.compute is None and job.x.dtype.name == job.ending.dtype.name == w.type
+    return job.compute is None and name_of(job.x.dtype) == name_of(job.ending.dtype) == w.type
 
 
 def used_experts(w: Any, routing: Routing) -> Array:

@@ -10,18 +10,16 @@ from npumat._device import Device
 from npumat._dtypes import Array
 from npumat._errors import UnsupportedError
 from npumat._grouped.forward import by_expert
-from npumat._grouped.job import Job, check_job, check_weights, ending_for
-from npumat._grouped.native import (
-    has_experts,
-    is_native,
-    load_experts,
-)
+from npumat._grouped.job import FLOATS, Job, check_job, check_weights, ending_for
+from npumat._grouped.native import has_experts, is_native, load_experts
 from npumat._guard import Resident
 from npumat._handles import Closing
+from npumat._kept import KeptProduct, close_all, keep_all
 from npumat._lowering.batches import Shape, matrices, stack
+from npumat._lowering.compute import reduced_form
 from npumat._lowering.forms import Form
-from npumat._prepared import keep_all, pickled, unpickled
-from npumat._product import KeptProduct, public
+from npumat._prepared import pickled, unpickled
+from npumat._product import public
 from npumat._registry import DeviceLike, choose, parse
 
 
@@ -52,9 +50,9 @@ class PreparedGrouped(Closing):
         self._request = device if device is None or isinstance(device, str) else choice
         matrix, right = arguments.right(weights, options, "w")
         self._given, self._form = given or right.given, right.form
-        x_given, x_form = arguments.likely_partner(right, options)
-        ending = ending_for(x_given, self._given, options)
-        need = arguments.need(x_form, right.form, options, ending)
+        likely_x = self._given if self._given.type in FLOATS else Form("float16")
+        ending = ending_for(likely_x, self._given, options)
+        need = arguments.need(reduced_form(likely_x, options.compute), right.form, options, ending)
         self._native: Resident | None = None
         self._products: Sequence[KeptProduct] = ()
         self._closed = False
@@ -95,14 +93,16 @@ class PreparedGrouped(Closing):
                 return y
             if not self._products:  # another type of x than the native product takes
                 self._products = keep_all(self._device, matrices(self._native.read()), job.need)
+                if self._closed:  # meanwhile
+                    self.close()
         return by_expert(job, self._shape[1], self._products.__getitem__)
 
     def close(self) -> None:
         """Free the experts. Harmless when repeated."""
         self._closed = True
-        for part in (self._native, *self._products):
-            if part is not None:
-                part.close()
+        close_all(self._products)
+        if self._native is not None:
+            self._native.close()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -6,11 +6,13 @@ import numpy as np
 
 from npumat._dtypes import Array, is_float
 from npumat._kernels.elementwise import quantize_rows, round_to_half
-from npumat._lowering.forms import Form, Matrix, form_of
+from npumat._lowering.forms import Form, Matrix, form_of, shape_of
 from npumat._quant import decode_rows
+from npumat._quant.packing import row_blocks
 from npumat._quant.rows import Rows
 
 COMPUTE = ("float16", "int8")
+_BLOCK_ELEMENTS = 2**19
 
 
 def reduced_form(form: Form, compute: str | None) -> Form:
@@ -32,10 +34,10 @@ def reduce(x: Matrix, compute: str | None, name: str) -> Matrix:
         raise TypeError(f'{name} is {form.type}, so compute="{compute}" cannot apply')
     if reduced_form(form, compute) == form:
         return x
-    if isinstance(x, Rows):
-        return _per_row_int8(decode_rows(x))
-    if compute == "int8":
-        return _per_row_int8(x)
+    return _per_row_int8(x) if isinstance(x, Rows) or compute == "int8" else to_half(x, name)
+
+
+def to_half(x: Array, name: str) -> Array:
     half, overflowed = round_to_half(x)
     if overflowed:
         raise ValueError(
@@ -45,11 +47,15 @@ def reduce(x: Matrix, compute: str | None, name: str) -> Matrix:
     return half
 
 
-def _per_row_int8(x: Array) -> Rows:
-    *leading, k = x.shape
-    if x.size:
+def _per_row_int8(x: Matrix) -> Rows:
+    *leading, k = shape = shape_of(x)
+    if isinstance(x, np.ndarray) and x.size:
         codes, scales = quantize_rows(x.reshape(-1, k))
-    else:
-        codes, scales = np.zeros(x.shape, np.int8), np.ones(leading, np.float32)
-    data = np.ascontiguousarray(codes).view(np.uint8).reshape(x.shape)
+    else:  # in blocks, since all of it in float32 would be many times its size
+        codes, scales = np.empty(shape, np.int8), np.ones(leading, np.float32)
+        for block in row_blocks(shape, _BLOCK_ELEMENTS):
+            assert isinstance(x, Rows)
+            part, part_scales = quantize_rows(decode_rows(x.select(block)).reshape(-1, k))
+            codes[block].reshape(-1, k)[:], scales[block].reshape(-1)[:] = part, part_scales
+    data = codes.view(np.uint8).reshape(shape)
     return Rows("int8", data, scales.reshape(*leading, 1), None, k, max(k, 1))

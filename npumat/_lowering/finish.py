@@ -106,7 +106,7 @@ def finish(sums: Array, ending: Ending, out: Array | None) -> Array:
     """The result, in `out` if given. `sums` is scratch, and may be `out` or become the result."""
     name = name_of(ending.dtype)
     if ending.bias is not None:
-        sums = _biased(sums, ending.bias, exact=ending.scale is not None or name != "int32")
+        sums = _biased(sums, ending.bias, "float64" if ending.scale is not None else name)
     if ending.scale is not None:
         sums = _requantized(sums, ending.scale, ending.zero_point)
     elif sums.dtype.kind == "i" and sums.dtype != ending.dtype and name != "bool" and sums.size:
@@ -116,16 +116,24 @@ def finish(sums: Array, ending: Ending, out: Array | None) -> Array:
     return sums if sums is out else convert(sums, ending.dtype, out)
 
 
-def _biased(sums: Array, bias: Array, *, exact: bool) -> Array:
-    if sums.dtype.kind == "i":
-        if bias.dtype.kind == "f":
-            sums = sums.astype(np.float64)
-        else:  # for an int32 result, choose_dtype has shown that there is room
-            sums = sums.astype(np.int64, copy=False) if exact else sums
-            bias = bias.astype(sums.dtype, copy=False)
+def _biased(sums: Array, bias: Array, result: str) -> Array:
+    """The sums with the bias, in a type that has room for them and is no coarser than `result`."""
+    if sums.dtype.kind != "i":
+        if result in ("float64", "complex128"):
+            sums = sums.astype(np.promote_types(sums.dtype, np.float64), copy=False)
+    elif bias.dtype.kind == "f" or _could_wrap(bias, result):
+        sums = sums.astype(np.float64)
+    else:  # for an int32 result, choose_dtype has shown that there is room
+        sums = sums if result == "int32" else sums.astype(np.int64, copy=False)
+        bias = bias.astype(sums.dtype, copy=False)
     with np.errstate(all="ignore"):
         sums += bias
     return sums
+
+
+def _could_wrap(bias: Array, result: str) -> bool:
+    """Whether an integer bias is near the end of int64. Only an integer result was checked."""
+    return bias.itemsize == 8 and integer_range(result) is None and peak(bias) >= 2**62
 
 
 def _requantized(sums: Array, scale: Array, zero_point: Array | None) -> Array:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from npumat._dtypes import Array, by_name, name_of
+from npumat._dtypes import Array, by_name, is_float, name_of
+from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
 from npumat._lowering.forms import Matrix, shape_of
-from npumat._lowering.routes import Step
+from npumat._lowering.routes import Route
 from npumat._lowering.terms import split
 from npumat._quant import decode_rows, unpack_codes
 from npumat._quant.rows import Rows
@@ -31,20 +33,16 @@ class Piece(NamedTuple):
     offsets: Array | None = None
 
 
-def run_length(run: int, c_type: str, k: int) -> int:
-    """The run along K that one primitive product covers."""
-    run = run or k
-    if c_type == "int32" and run > LONGEST_INT8_RUN:
-        if run == k:
-            return LONGEST_INT8_RUN
-        return next(n for n in range(LONGEST_INT8_RUN, 0, -1) if run % n == 0)
-    return run
-
-
-def encode(x: Matrix, step: Step, target: str, run: int, name: str) -> list[Piece]:
-    """The pieces of a 2-D operand. `run` comes from `run_length`."""
+def encode(x: Matrix, route: Route, name: Literal["a", "b"]) -> list[Piece]:
+    """The pieces of 2-D operand `name`; UnsupportedError if its values rule the route out."""
+    mode = route.mode
+    step, target = (route.a, mode.a) if name == "a" else (route.b, mode.b)
     if step == "codes" or target == "int8":
-        return _codes(x, target, run)
+        pieces = _codes(x, target, _runs(shape_of(x)[1], route))
+        if is_float(mode.c) and any(piece.offsets is not None for piece in pieces):
+            # Taken off rounded sums, an offset would leave their error behind: zeros would not be.
+            raise UnsupportedError(f"{mode} cannot apply the zero points of {name} exactly")
+        return pieces
     if step == "same":
         return [Piece(x)]
     dtype = by_name(target)
@@ -54,25 +52,35 @@ def encode(x: Matrix, step: Step, target: str, run: int, name: str) -> list[Piec
         decoded = decode_rows(x, by_name("float32" if target == "float32" else "float64"))
         return [Piece(convert(decoded, dtype))]
     terms = split(x, dtype, exact=step == "terms", name=name)
-    return [Piece(term, 0, None if scales is None else _tame(scales)) for term, scales in terms]
+    return [Piece(term, 0, None if scales is None else tame(scales)) for term, scales in terms]
 
 
-def _codes(x: Matrix, target: str, run: int) -> list[Piece]:
-    starts = range(0, shape_of(x)[1], run)
+def _runs(k: int, route: Route) -> list[slice]:
+    """The stretches of K that one primitive product covers."""
+    run = route.run or k
+    longest = LONGEST_INT8_RUN if route.mode.c == "int32" else k
+    return [
+        slice(start, min(start + longest, first + run))
+        for first in range(0, k, run)
+        for start in range(first, min(first + run, k), longest)
+    ]
+
+
+def _codes(x: Matrix, target: str, runs: list[slice]) -> list[Piece]:
     if not isinstance(x, Rows):
         codes, offsets = _signed(x)
-        return [Piece(codes[:, k : k + run], k, None, offsets) for k in starts]
+        return [Piece(codes[:, run], run.start, None, offsets) for run in runs]
     codes = x.data.view(np.int8) if x.format == "int8" else unpack_codes(x)
     pieces = []
-    for k in starts:
-        group = k // x.group_size
-        part, zeros = codes[:, k : k + run], None
+    for run in runs:
+        group = run.start // x.group_size
+        part, zeros = codes[:, run], None
         if x.zero_points is not None and x.zero_points[:, group].any():
             zeros = x.zero_points[:, group].astype(np.int16)
             if target not in (x.format, "int4"):  # the wider type has room for code - zero
                 part, zeros = part - zeros[:, None], None
         part = convert(part, by_name("int8" if target == "int4" else target))
-        pieces.append(Piece(part, k, _tame(x.scales[:, group]), zeros))
+        pieces.append(Piece(part, run.start, tame(x.scales[:, group]), zeros))
     return pieces
 
 
@@ -93,10 +101,14 @@ def restore(matrices: list[Array], type_name: str) -> Array:
     return convert(joined, by_name(type_name))
 
 
-def _tame(scales: Array) -> Array:
+def tame(scales: Array) -> Array:
+    """Scales as a Piece holds them."""
     scales = np.ascontiguousarray(scales, np.float32)
-    exponents = np.frexp(scales)[1]
-    return scales if np.abs(exponents).max() <= 40 else scales.astype(np.float64)
+    if len(scales) == 1:  # a decoding step, where three calls of NumPy would show
+        reach = abs(math.frexp(scales.item())[1])
+    else:
+        reach = np.abs(np.frexp(scales)[1]).max()
+    return scales if reach <= 40 else scales.astype(np.float64)
 
 
 def nbytes(piece: Piece, target: str) -> int:

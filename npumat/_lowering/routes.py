@@ -14,6 +14,8 @@ STRATEGIES = ("auto", "scalar", "tensor_core", "residue_first", "autotune")
 HALVES = ("float16", "bfloat16")
 
 _STRATEGY_TYPES = {"tensor_core": (*HALVES, "int8"), "residue_first": HALVES}
+#: Runs shorter than this are mostly padding, and each is a call and a weight of its own.
+_SHORTEST_GOOD_RUN = 16
 
 #: How an operand becomes what a mode takes:
 #: same    it is that already
@@ -121,7 +123,8 @@ def _effort(form: Form, step: Step, target: str, run: int) -> int:
     if step == "same":
         return 0
     if step == "codes" and target in ("int8", "int4"):
-        return (target != form.type.removeprefix("affine_")) + 2 * bool(run)
+        splitting = 0 if not run else 2 if run >= _SHORTEST_GOOD_RUN else 5
+        return (target != form.type.removeprefix("affine_")) + splitting
     return 4
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npumat._dtypes import Array, DType
+from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert, scale_sums
-from npumat._lowering.forms import Matrix, shape_of
+from npumat._lowering.forms import Matrix
 from npumat._lowering.pieces import Piece
 
 _FLOAT32 = np.dtype(np.float32)
@@ -27,9 +27,7 @@ class Factor(NamedTuple):
     totals: Callable[[], Array]
 
 
-def add_up(
-    a: Sequence[Piece], b: Sequence[Factor], first: Array, k: int, *, precise: bool
-) -> Array:
+def add_up(a: Sequence[Piece], b: Sequence[Factor], first: Array, *, precise: bool) -> Array:
     """The unrounded sums. `first` [M,N] takes the first primitive product, and may be the result.
 
     With `precise`, scales are applied in float64.
@@ -43,35 +41,35 @@ def add_up(
             if total is not None and c is first:
                 c = np.empty_like(first)
             factor.multiply(piece.matrix, c)
-            part = _scaled(_shifted(c, piece, factor, k), piece.scales, factor.scales, precise)
+            part = scaled(_shifted(c, piece, factor), piece.scales, factor.scales, precise)
             total = part if total is None else _added(total, part)
     assert total is not None
     return total
 
 
-def _shifted(c: Array, a: Piece, b: Factor, k: int) -> Array:
-    """(A - p)(B - q) from c = AB. Integers may wrap on the way; the end result fits."""
+def _shifted(c: Array, a: Piece, b: Factor) -> Array:
+    """(A - p)(B - q) from c = AB, in integers. They may wrap on the way; the end result fits."""
     if a.offsets is None and b.offsets is None:
         return c
-    if c.dtype.kind == "i" and k > _LONGEST_OFFSET_RUN:
+    assert isinstance(a.matrix, np.ndarray)
+    k = a.matrix.shape[1]
+    if k > _LONGEST_OFFSET_RUN:
         c = c.astype(np.int64)
-    with np.errstate(all="ignore"):
+    if b.offsets is not None:
+        c -= np.multiply.outer(a.matrix.sum(axis=1, dtype=c.dtype), b.offsets)
+    if a.offsets is not None:
+        columns = b.totals().astype(c.dtype)
         if b.offsets is not None:
-            assert isinstance(a.matrix, np.ndarray)
-            c -= np.multiply.outer(a.matrix.sum(axis=1, dtype=c.dtype), b.offsets)
-        if a.offsets is not None:
-            columns = b.totals().astype(c.dtype)
-            if b.offsets is not None:
-                columns -= shape_of(a.matrix)[1] * b.offsets.astype(c.dtype)
-            c -= np.multiply.outer(a.offsets, columns)
+            columns -= k * b.offsets.astype(c.dtype)
+        c -= np.multiply.outer(a.offsets, columns)
     return c
 
 
-def _scaled(c: Array, rows: Array | None, columns: Array | None, precise: bool) -> Array:
+def scaled(c: Array, rows: Array | None, columns: Array | None, precise: bool) -> Array:
+    """`c`, which is scratch, times the scales of its rows and of its columns."""
     if rows is None and columns is None:
         return c
-    types: list[DType] = [x.dtype for x in (c, rows, columns) if x is not None]
-    if precise or any(dtype.itemsize == 8 for dtype in types):
+    if precise or 8 in [x.itemsize for x in (c, rows, columns) if x is not None]:
         with np.errstate(all="ignore"):
             wide = c.astype(np.float64)
             wide *= 1 if rows is None else rows[:, None]

@@ -113,3 +113,43 @@ def test_closing_during_calls_is_safe(device):
     for future in futures:
         with pytest.raises(ValueError, match="closed"):
             future.result()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in weights() if kind not in ("vector", "batch")])
+def test_a_repeated_call_gives_the_bits_of_a_first_one(device, kind):
+    b, compute = weights()[kind]
+    a = random((2, 3, 64), "float16")
+    for options in ({}, {"bias": np.arange(24), "out_dtype": "float16"}, {"out_scale": 0.5}):
+        with nm.prepare(b, compute=compute, device=device, **options) as layer:
+            first = layer(a)
+            outs = np.zeros((2, *first.shape), first.dtype, order="F")
+            assert all(layer(a, out=out) is out for out in outs)
+            assert all(np.array_equal(y, first) for y in (*outs, layer(a)))
+            assert np.array_equal(layer(a[1, 2]), layer(memoryview(a[1, 2])))
+            with pytest.raises(ValueError, match="out has shape"):
+                layer(a[0], out=outs[0])
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (3, 0), (0, 3, 2), (10**6, 0, 2)])
+def test_an_empty_weight_is_prepared_and_pickled(device, shape):
+    b, a = np.ones(shape, np.float16), np.ones((0, *shape[-2:][:1]), np.float16)
+    for weight in (b, nm.quantize(b, "int4", axis=max(len(shape) - 2, 0))):
+        with pickle.loads(pickle.dumps(nm.prepare(weight, device=device))) as layer:
+            assert layer(a).shape == (a @ b).shape
+
+
+def test_first_calls_of_several_types_may_race(device):
+    b = random((40, 24), "uint8", 1)
+
+    def work(dtype):
+        a = random((3, 40), dtype)
+        together.wait()
+        assert_product(layer(a), a, b)
+        with pickle.loads(pickle.dumps(layer)) as copy:
+            assert_product(copy(a), a, b)
+
+    together = threading.Barrier(4, timeout=60)
+    for _ in range(3):
+        with nm.prepare(b, device=device) as layer, ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, ["float16", "int8", "float16", "uint8"]))
+        assert device.stats()["weights"] == 0

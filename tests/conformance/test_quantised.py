@@ -153,3 +153,11 @@ def test_a_nan_block_stays_in_its_row_or_column(device):
     a[1, 40], b[3, 2] = np.nan, np.inf
     c = nm.matmul(nm.quantize(a, MX[0], axis=1), nm.quantize(b, MX[0], axis=0), device=device)
     assert (np.isnan(c) == np.logical_or.outer(np.arange(4) == 1, np.arange(5) == 2)).all()
+
+
+def test_zero_points_leave_nothing_behind_of_a_zero_weight(device):
+    x = random((2, 1024), "float16") * np.float16(4) ** random((1024,), "int8").clip(-4, 4)
+    zeros = np.full((1, 8), 101)
+    w = nm.AffineArray(zeros.repeat(1024, 0), np.ones((1, 8)), zeros, format="int8", axis=0)
+    assert not nm.matmul(x, w, device=device).any()
+    assert not nm.matmul(x, np.zeros((1024, 8), np.uint8), device=device).any()

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -83,7 +84,8 @@ def test_the_host_keeps_no_copy_and_a_wrong_guess_is_freed():
     with device, nm.prepare(w, device=device) as layer:
         layer(w.T)
         assert device.stats()["weights"] == 1
-        assert layer._products[0]._source is None
+        codes, w = weakref.ref(w._rows.data), None
+        assert codes() is None
 
 
 FORK = """
