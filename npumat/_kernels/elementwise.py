@@ -23,7 +23,7 @@ def convert(x: Array, dtype: DType, out: Array | None = None) -> Array:
     if _convert_in_c(x, out) is None:
         with np.errstate(all="ignore"):
             twice = name_of(out.dtype) == "bfloat16" and x.dtype.kind in "fiu" and x.itemsize > 2
-            np.copyto(out, _rounded_to_odd(x) if twice else x, casting="unsafe")
+            np.copyto(out, rounded_to_odd(x) if twice else x, casting="unsafe")
     return out
 
 
@@ -34,7 +34,7 @@ def contiguous_rows(x: Array) -> Array:
     return convert(x, x.dtype, np.empty(x.shape, x.dtype))
 
 
-def _rounded_to_odd(x: Array) -> Array:
+def rounded_to_odd(x: Array) -> Array:
     """float32 that rounds to bfloat16 as `x` should. ml_dtypes would round twice."""
     if x.dtype == _FLOAT32:
         return x
