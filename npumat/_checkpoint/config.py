@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from npumat._checkpoint.text import brief, read_json
 
+RAW = "load(path, raw=True) gives the tensors as they are stored"
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",
@@ -51,7 +52,7 @@ class _Section:
     def refuse(self, key: str, supported: str) -> NoReturn:
         raise ValueError(
             f"{self.path}: unsupported layout: {key} is {brief(self.values.get(key))}, and npumat "
-            f"reads {supported}; load(path, raw=True) gives the tensors as they are stored"
+            f"reads {supported}; {RAW}"
         )
 
     def word(self, key: str, choices: Collection[str], default: str) -> str:
@@ -101,26 +102,22 @@ class _Section:
 def read_config(folder: Path) -> Config:
     """From config.json, else from the file that AutoGPTQ or AutoAWQ leaves beside it."""
     main = _read(folder / "config.json")
-    gptq_file = folder / "quantize_config.json"
+    side_files = {"gptq": folder / "quantize_config.json", "awq": folder / "quant_config.json"}
+    default = next((method for method, path in side_files.items() if os.path.lexists(path)), "")
     for holder in (main, main.section("text_config")):
         for key in ("quantization_config", "compression_config"):
             if (section := holder.section(key)).values:
-                default = "compressed-tensors" if "config_groups" in section.values else ""
-                if section.word("quant_method", _READERS, default) == "gptq":
-                    section.values = _read(gptq_file).values | section.values
-                return _parse(section, default)
-    for path, default in ((gptq_file, "gptq"), (folder / "quant_config.json", "awq")):
-        if (section := _read(path)).values:
-            return _parse(section, default)
+                default = "compressed-tensors" if "config_groups" in section.values else default
+                if (method := section.word("quant_method", _READERS, default)) in side_files:
+                    section.values = _read(side_files[method]).values | section.values
+                return _READERS[method](section)
+    if default and (section := _read(side_files[default])).values:
+        return _READERS[section.word("quant_method", _READERS, default)](section)
     return Config()
 
 
 def _read(path: Path) -> _Section:
     return _Section(path, "the file", read_json(path) if os.path.lexists(path) else {})
-
-
-def _parse(section: _Section, default: str) -> Config:
-    return _READERS[section.word("quant_method", _READERS, default)](section)
 
 
 def _awq(section: _Section) -> Config:
@@ -137,12 +134,13 @@ def _gptq(section: _Section) -> Config:
         section.refuse("is_marlin_format", "gptq, gptq_v2")
     format = section.word("format", ("gptq", "gptq_v2"), "gptq")
     format = section.word("checkpoint_format", ("gptq", "gptq_v2"), format)
-    config = Config("gptq", gptq_version=1 if format == "gptq" else 2)
     bits, sizes = section.bits(("bits",), (4, 8)), section.group_sizes("group_size")
+    shuffled = section.flag("desc_act", False) and not section.flag("static_groups", False)
+    needs_g_idx = shuffled and sizes != (None,)
+    config = Config("gptq", gptq_version=1 if format == "gptq" else 2, needs_g_idx=needs_g_idx)
     if section.values.get("dynamic"):  # some layers have settings of their own
         return config
-    shuffled = section.flag("desc_act", False) and not section.flag("static_groups", False)
-    return config._replace(bits=(bits,), group_sizes=sizes, needs_g_idx=shuffled)
+    return config._replace(bits=(bits,), group_sizes=sizes)
 
 
 def _compressed(section: _Section) -> Config:
@@ -157,7 +155,8 @@ def _compressed(section: _Section) -> Config:
     weights = [found for scheme in schemes if (found := scheme.section("weights")).values]
     sizes: list[int | None] = []
     for weight in weights:
-        weight.word("strategy", ("group", "channel", "tensor", "block"), "group")
+        blocked = ("block",) if weight.word("type", ("int", "float"), "int") == "float" else ()
+        weight.word("strategy", ("group", "channel", "tensor", *blocked), "group")
         sizes += weight.group_sizes("group_size") or [None]
     blocks = [block for weight in weights if (block := weight.block("block_structure"))]
     orders = [str(weight.values.get("actorder")).lower() for weight in weights]
@@ -165,7 +164,7 @@ def _compressed(section: _Section) -> Config:
         "compressed-tensors",
         bits=tuple(weight.bits(("num_bits",), (8, 4)) for weight in weights),
         group_sizes=tuple(sizes),
-        needs_g_idx=bool(orders) and all(order in ("group", "dynamic") for order in orders),
+        needs_g_idx=bool(orders) and all(order in ("group", "dynamic", "true") for order in orders),
         needs_zero_points=bool(weights) and not any(w.flag("symmetric", True) for w in weights),
         block=blocks[0] if blocks else None,
     )

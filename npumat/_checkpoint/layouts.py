@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from npumat._checkpoint import weights
-from npumat._checkpoint.config import Config
+from npumat._checkpoint.config import RAW, Config
 from npumat._checkpoint.container import Tensor
 from npumat._dtypes import Array
 from npumat._quant import AffineArray, MXArray
 
 Value: TypeAlias = "Array | AffineArray | MXArray"
 _SCALE_BYTES = ("U8", "F8_E8M0")
-_RAW = "load(path, raw=True) gives the tensors as they are stored"
 
 
 class Recipe(NamedTuple):
@@ -42,8 +41,9 @@ def recognise(tensor: Tensor, tensors: dict[str, Tensor], config: Config) -> Rec
     elif role == "qweight":
         layout = _qweight(tensor, tensors.get(f"{prefix}scales"), config)
     elif role in ("weight", "weight_packed"):
-        scale = tensors.get(f"{prefix}weight_scale") or tensors.get(f"{prefix}weight_scale_inv")
-        layout = _compressed(tensor, role, scale, config)
+        layout = _compressed(tensor, role, _scale_of(name, tensors), config)
+    elif tensor.type.startswith("F8_") and (scale := _scale_of(tensor.name, tensors)):
+        _refuse(tensor, scale, config)  # such as a stack of experts
     else:
         layout = None
     if layout is None:
@@ -54,6 +54,10 @@ def recognise(tensor: Tensor, tensors: dict[str, Tensor], config: Config) -> Rec
     roles = (*layout.required, *layout.optional)
     parts = {role: tensors[prefix + role] for role in roles if prefix + role in tensors}
     return Recipe(name, tuple(parts.values()), partial(layout.build, parts, config))
+
+
+def _scale_of(name: str, tensors: dict[str, Tensor]) -> Tensor | None:
+    return tensors.get(f"{name}_scale") or tensors.get(f"{name}_scale_inv")
 
 
 def _blocks(blocks: Tensor, scales: Tensor | None) -> _Layout | None:
@@ -75,7 +79,7 @@ def _qweight(qweight: Tensor, scales: Tensor | None, config: Config) -> _Layout:
         return _Layout(weights.awq, roles)
     raise ValueError(
         f"{qweight.path}: the layout of {qweight.name} is unknown, since no config.json or "
-        f"quantize_config.json beside it has a quantisation config for AWQ or GPTQ; {_RAW}"
+        f"quantize_config.json beside it has a quantisation config for AWQ or GPTQ; {RAW}"
     )
 
 
@@ -88,14 +92,23 @@ def _compressed(codes: Tensor, role: str, scale: Tensor | None, config: Config) 
             roles = (role, "weight_scale", "weight_shape", *needed)
             return _Layout(weights.packed_integers, roles, extras)
         if scale is not None and not microscaled:
-            raise ValueError(f"{codes.path}: {codes.name} is NVFP4, which is unsupported; {_RAW}")
+            raise ValueError(f"{codes.path}: {codes.name} is NVFP4, which is unsupported; {RAW}")
         return _Layout(weights.microscaled, (role, "weight_scale"), ("weight_shape",))
-    if config.method not in ("compressed-tensors", "fp8"):
+    if codes.type not in ("I8", "U8") and not codes.type.startswith("F8_"):
         return None
+    if config.method not in ("compressed-tensors", "fp8") or codes.type == "U8":
+        return None if scale is None else _refuse(codes, scale, config)
     if codes.type == "I8":
         return _Layout(weights.plain_integers, (role, "weight_scale", *needed), extras)
     if codes.type in ("F8_E4M3", "F8_E5M2") and microscaled:
         return _Layout(weights.microscaled, (role, "weight_scale"))
-    if codes.type.startswith("F8_") and scale is not None:
-        return _Layout(weights.scaled_fp8, (role, scale.name.rpartition(".")[2]))
-    return None
+    scale_role = "weight_scale" if scale is None else scale.name.rpartition(".")[2]
+    return _Layout(weights.scaled_fp8, (role, scale_role))
+
+
+def _refuse(codes: Tensor, scale: Tensor, config: Config) -> NoReturn:
+    """Handed out alone, the codes would pass for the weight."""
+    why = "npumat does not read" if config.method else "no config.json beside it describes"
+    raise ValueError(
+        f"{codes.path}: {codes.name} is quantised, with {scale.name}, in a layout that {why}; {RAW}"
+    )

@@ -22,7 +22,7 @@ from npumat._quant.formats import BLOCK, FORMATS, MX_FORMATS, SCALE_TYPES, group
 from npumat._quant.words import (
     codes_to_words,
     data_to_words,
-    find_groups,
+    in_groups,
     transposed,
     words_to_codes,
     words_to_data,
@@ -185,10 +185,10 @@ def _build(d: Description, tensors: dict[str, Tensor]) -> AffineArray | MXArray:
     if d.per_layer:
         scales = scales.reshape(())
         zero_points = None if zero_points is None else zero_points.reshape(())
-    size, index = d.group_size, None
+    size = d.group_size
+    rows = make_rows(d.format, data, scales, zero_points, length, size)
     if d.group_index:
-        g_idx = tensors["group_index"].array()
-        size, index = find_groups(length, d.groups, g_idx, None, "scale", divides=False)
-    rows = make_rows(d.format, data, scales, zero_points, length, size, index)
+        rows = in_groups(rows, tensors["group_index"].array(), None, "scale", divides=False)
+        size = rows.group_size
     kind = MXArray if d.format in MX_FORMATS else AffineArray
     return kind._wrap(rows, d.axis, size, d.per_layer)

@@ -21,7 +21,6 @@ _PICKLE_VERSION = 1
 class QuantizedArray:
     """An immutable array of codes, whose scales are shared along the axis that a product sums."""
 
-    __module__ = "npumat"
     __slots__ = ("__weakref__", "_group_size", "_per_layer", "_position", "_rows")
     __array_ufunc__ = None  # so that `ndarray @ q` reaches __rmatmul__
 
@@ -117,7 +116,7 @@ class QuantizedArray:
             return self._rows
         if not self._per_layer:
             raise ValueError(
-                f"the product sums over axis {axis} of a {self.format} array of shape "
+                f"the product sums over axis {axis} of an {self.format} array of shape "
                 f"{self.shape}, but its scales run along axis {self.axis}; "
                 f"pass its .T, or quantise with axis={axis}"
             )
@@ -182,7 +181,7 @@ class QuantizedArray:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise TypeError(
-            f"a {self.format} array is not converted implicitly; call .dequantize() for its values"
+            "a quantised array is not converted implicitly; call .dequantize() for its values"
         )
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,15 @@ from npumat._quant.formats import SCALE_TYPES, group_count
 
 
 def as_integer(value: Any, name: str) -> int:
-    if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    return operator.index(value)
+    if not isinstance(value, (bool, np.bool_)):
+        with suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def is_untyped(x: Any) -> bool:
+    """Whether `x` is made of Python's numbers, so that its dtype is for us to choose."""
+    return is_untyped(x[0]) if isinstance(x, (list, tuple)) and x else type(x) in (int, float)
 
 
 def check_axis(axis: Any, ndim: int, name: str) -> int:
@@ -66,7 +73,10 @@ def as_scales(x: Any, name: str) -> Array:
         return array
     if found == "bool" or not (is_float(found) or integer_range(found)):
         raise TypeError(f"{name} must be real numbers, not {found}")
-    return narrowed(array, name)
+    narrow = narrowed(array, name)
+    if np.any((narrow == 0) & (array != 0)):
+        raise ValueError(f"{name} has a value that is too small for float32")
+    return narrow
 
 
 def narrowed(x: Array, name: str) -> Array:
@@ -99,7 +109,7 @@ def per_group(
         return np.moveaxis(values, axis, -1)
     if groups == 1 and values.shape == others:
         return values[..., None]
-    if not values.ndim:
+    if values.shape in ((), (1,)):
         return np.broadcast_to(values, (*others, groups))
     groups_of = "no group_size" if group_size is None else f"groups of {group_size}"
     raise ValueError(

@@ -17,8 +17,8 @@ from npumat._quant.words import (
     as_words,
     check_matrix,
     check_shape,
-    find_groups,
     format_of,
+    in_groups,
     transposed,
     words_to_codes,
     words_to_data,
@@ -44,27 +44,28 @@ def read_groups(
 ) -> Rows:
     """`data` with its scales. A per-tensor scale and zero point come back 0-d."""
     scale = as_stored_scales(scale, "scale")
-    size, index = k, None
-    if scale.ndim < 2 and scale.size == 1:
+    if scale.size == 1 and scale.shape != (*data.shape[:-1], 1):
         scale = scale.reshape(())
     else:
+        scale = scale[:, None] if scale.ndim == 1 else scale
         check_matrix(scale, "scale")
         check_shape(scale, "scale", (*data.shape[:-1], scale.shape[-1]), "[N, groups]")
-        if g_idx is not None and np.all(as_array(g_idx, "g_idx") == -1):
-            g_idx = None  # allocated, but never filled in
-        size, index = find_groups(k, scale.shape[-1], g_idx, group_size, "scale", divides=True)
     zero_points = None if zero_point is None else _zero_points(zero_point, scale.shape, format)
-    return Rows(format, data, owned(scale), zero_points, k, size, index)
+    rows = Rows(format, data, owned(scale), zero_points, k, k)
+    if g_idx is not None and np.all(as_array(g_idx, "g_idx") == -1):
+        g_idx = None  # allocated, but never filled in
+    return in_groups(rows, g_idx, group_size, "scale", divides=True) if scale.ndim else rows
 
 
 def _zero_points(zero_point: Any, shape: tuple[int, ...], format: str) -> Array:
     """Zero points for scales of `shape`: words packed along N, or plain int8."""
     array = as_array(zero_point, "zero_point")
     if array.dtype == np.int8:
-        array = array.reshape(()) if not shape and array.size == 1 else array
+        if array.shape == shape[:-1] or (not shape and array.size == 1):
+            array = array.reshape((*shape[:-1], 1) if shape else ())
         check_shape(array, "zero_point", shape, "as int8, one for each scale")
         return owned(as_integers(array, "zero_point", AFFINE_FORMATS[format], format))
-    words = as_words(array, "zero_point")
+    words = as_words(zero_point, "zero_point")
     *leading, n, groups = shape or (1, 1)
     expected = (*leading, group_count(n, PER_WORD[format]), groups)
     check_shape(words, "zero_point", expected, "packed along N")

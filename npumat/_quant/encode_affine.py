@@ -92,8 +92,13 @@ def _fit(
         scales = _stored(exact, steps, dtype)
         if symmetric:
             return scales, None
-        zero_points = np.nan_to_num(np.rint(limits[0] + below / scales.astype(np.float64)))
-    return scales, np.asarray(zero_points.clip(*limits), np.int8)
+        lower = np.rint(limits[0] + below / scales.astype(np.float64)) - limits[0]
+        lower = np.nan_to_num(lower, nan=-limits[0]).clip(0, steps)
+        if scales.dtype == np.float32:  # a rounded zero point must not push an end out to inf
+            most = _RANGES.get(name_of(dtype), (0, np.finfo(np.float32).max))[1]
+            cap = most / np.maximum(lower, steps - lower)
+            np.copyto(scales, cap * (1 - 2.0**-23), where=scales > cap)
+    return scales, np.asarray(limits[0] + lower, np.int8)
 
 
 def _stored(exact: Array, steps: int, dtype: DType) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from npumat._dtypes import Array, name_of
+from npumat._kernels.elementwise import rounded_to_odd
 from npumat._kernels.loader import native
 from npumat._quant.checks import narrowed
 from npumat._quant.feeding import as_matrix, float_matrices
@@ -22,7 +23,7 @@ def encode_mx(x: Array, format: str, scale_mode: str) -> Rows:
     scales = np.empty((*x.shape[:-1], group_count(x.shape[-1], BLOCK)), np.uint8)
     element, kernels = MX_FORMATS[format], native("quant")
     carry = _carry(element, scale_mode)
-    for block, values in float_matrices(x, _rounded_to_odd, for_c=kernels is not None):
+    for block, values in float_matrices(x, _narrowed, for_c=kernels is not None):
         outputs = as_matrix(data[block]), as_matrix(scales[block])
         if kernels is None:
             _encode(values, format, carry, *outputs)
@@ -41,14 +42,11 @@ def _carry(element: Element, scale_mode: str) -> int:
     }[scale_mode]
 
 
-def _rounded_to_odd(x: Array) -> Array:
+def _narrowed(x: Array) -> Array:
     """float32 that rounds to the element that is nearest to `x` itself."""
-    narrow = narrowed(x, "x")
-    bits = narrow.view(np.int32)
-    inexact = np.isfinite(narrow) & (narrow != x)
-    bits -= inexact & (np.abs(narrow) > np.abs(x.astype(np.float64)))
-    bits |= inexact
-    return narrow
+    narrowed(x, "x")  # refuses what is out of range
+    with np.errstate(all="ignore"):
+        return rounded_to_odd(x)
 
 
 def _encode(x: Array, format: str, carry: int, data: Array, scales: Array) -> None:

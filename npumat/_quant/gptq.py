@@ -15,8 +15,8 @@ from npumat._quant.words import (
     as_words,
     check_matrix,
     check_shape,
-    find_groups,
     format_of,
+    in_groups,
     transposed,
     words_to_codes,
     words_to_data,
@@ -39,10 +39,10 @@ def read_gptq(
     check_shape(scales, "scales", (*leading, groups, n), f"qweight has shape {qweight.shape}")
     expected = (*leading, groups, group_count(n, PER_WORD[format]))
     check_shape(qzeros, "qzeros", expected, f"{bits} bits for each of scales")
-    size, index = find_groups(k, groups, g_idx, group_size, "scales", divides=False)
     if version == 1:
         # On the whole word, which undoes GPTQModel's subtraction even where a zero point is 0.
         qzeros = qzeros + _ONES[format]
     zero_points = transposed(words_to_codes(qzeros, format, n))
     data = words_to_data(qweight.swapaxes(-1, -2), format, k)
-    return Rows(format, data, transposed(scales), zero_points, k, size, index)
+    rows = Rows(format, data, transposed(scales), zero_points, k, k)
+    return in_groups(rows, g_idx, group_size, "scales", divides=False)

@@ -9,7 +9,7 @@ import numpy as np
 from npumat._arrays import as_array
 from npumat._dtypes import Array, name_of
 from npumat._quant.base import QuantizedArray
-from npumat._quant.checks import as_integers, check_axis, owned, per_group
+from npumat._quant.checks import as_integers, check_axis, is_untyped, owned, per_group
 from npumat._quant.formats import BLOCK, MX_FORMATS, check_choice
 from npumat._quant.packing import pack_codes
 from npumat._quant.rows import Rows
@@ -45,6 +45,8 @@ class MXArray(QuantizedArray):
         `blocks` is uint8 [..., N, K/32, 16], the even element in the low nibble, and `scales`
         uint8 [..., N, K/32].
         """
+        if is_untyped(blocks):
+            blocks = as_integers(blocks, "blocks", (0, 255), "a byte").astype(np.uint8)
         blocks, scales = as_array(blocks, "blocks"), _as_scale_bytes(scales)
         if blocks.dtype != np.uint8:
             raise TypeError(f"blocks must be uint8, not {blocks.dtype}")
@@ -75,4 +77,5 @@ def _as_bits(x: Any, name: str, dtype: str, bits: int, purpose: str) -> Array:
         array = array.view(np.uint8)
     elif array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must be {purpose} bits, as uint8 or {dtype}, not {array.dtype}")
-    return as_integers(array, name, (0, 2**bits - 1), purpose).astype(np.uint8, copy=False)
+    least = -128 if dtype == "int8" else 0
+    return as_integers(array, name, (least, 2**bits - 1), purpose).astype(np.uint8, copy=False)

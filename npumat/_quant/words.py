@@ -8,9 +8,9 @@ import numpy as np
 
 from npumat._arrays import as_array
 from npumat._dtypes import Array, name_of
-from npumat._quant.checks import as_integer, as_integers, check_group_size
+from npumat._quant.checks import as_integer, as_integers, as_scales, check_group_size, is_untyped
 from npumat._quant.formats import SCALE_TYPES, group_count, row_bytes
-from npumat._quant.packing import empty_data, pack_codes, row_blocks, unpack_codes
+from npumat._quant.packing import each_group, empty_data, pack_codes, row_blocks, unpack_codes
 from npumat._quant.rows import Rows
 
 #: XOR with this turns a byte of offset codes into two's complement, and back.
@@ -27,6 +27,8 @@ def format_of(bits: Any) -> str:
 def as_words(x: Any, name: str) -> Array:
     """A matrix of int32 words, or a stack of them, as uint32."""
     array = as_array(x, name)
+    if is_untyped(x):
+        array = as_integers(array, name, (-(2**31), 2**32 - 1), "a word").astype(np.uint32)
     if name_of(array.dtype) not in ("int32", "uint32"):
         raise TypeError(f"{name} must be int32, not {array.dtype}")
     check_matrix(array, name)
@@ -34,7 +36,7 @@ def as_words(x: Any, name: str) -> Array:
 
 
 def as_stored_scales(x: Any, name: str) -> Array:
-    array = as_array(x, name)
+    array = as_scales(x, name) if is_untyped(x) else as_array(x, name)
     if name_of(array.dtype) not in SCALE_TYPES:
         raise TypeError(f"{name} must be float16, bfloat16 or float32, not {array.dtype}")
     return array
@@ -85,25 +87,22 @@ def transposed(x: Array) -> Array:
     return np.array(x.swapaxes(-1, -2), order="C")
 
 
-def find_groups(
-    length: int, groups: int, g_idx: Any, group_size: Any, name: str, *, divides: bool
-) -> tuple[int, Array | None]:
-    """`Rows.group_size` and `Rows.group_index`, for `groups` scales along K in tensor `name`.
+def in_groups(rows: Rows, g_idx: Any, group_size: Any, name: str, *, divides: bool) -> Rows:
+    """`rows` with the groups of `g_idx`, `group_size`, or the shape of its scales, tensor `name`.
 
     `divides` says that the layout's writers cut K evenly whenever they can.
     """
-    size = check_group_size(group_size, 0)
+    length, groups, size = rows.length, rows.scales.shape[-1], None
+    if group_size is not None:  # configs write -1 for one group
+        one = as_integer(group_size, "group_size") == -1
+        size = length if one else check_group_size(group_size, 0)
     if groups > length or (size is not None and group_count(length, size) != groups):
         of = "" if size is None else f" in groups of {size}"
         raise ValueError(f"{name} has {groups} groups, which does not fit K = {length}{of}")
     if g_idx is not None:
-        index = as_integers(g_idx, "g_idx", (0, groups - 1), f"{groups} groups").astype(np.int32)
-        check_shape(index, "g_idx", (length,), "a group for each of K")
-        size = int(np.bincount(index).max())
-        runs = group_count(length, size) == groups and np.all(index == np.arange(length) // size)
-        return size, None if runs else index
+        return _indexed(rows, g_idx)
     if size is not None or groups == 1:
-        return min(size or length, length), None
+        return rows._replace(group_size=min(size or length, length))
     power = 1 << (group_count(length, groups) - 1).bit_length()
     fits = {power} if group_count(length, power) == groups else set()
     if length % groups == 0:
@@ -113,4 +112,18 @@ def find_groups(
             f"{name} has {groups} groups for K = {length}, which leaves their size in doubt; "
             "pass g_idx or group_size"
         )
-    return fits.pop(), None
+    return rows._replace(group_size=fits.pop())
+
+
+def _indexed(rows: Rows, g_idx: Any) -> Rows:
+    groups = rows.scales.shape[-1]
+    index = as_integers(g_idx, "g_idx", (0, groups - 1), f"{groups} groups").astype(np.int32)
+    check_shape(index, "g_idx", (rows.length,), "a group for each of K")
+    counts = np.bincount(index)
+    if len(counts) == 1 < groups:  # most likely allocated, but never filled in
+        raise ValueError(f"g_idx is all zeros, but there are {groups} groups; leave it out")
+    if len(counts) < groups:  # so that, put in order, no group lies beyond the end of K
+        rows = each_group(rows, lambda x: x[..., : len(counts)].copy())
+    size = int(counts.max())
+    runs = np.array_equal(index, np.arange(rows.length) // size)
+    return rows._replace(group_size=size, group_index=None if runs else index)

@@ -118,6 +118,7 @@ def test_gpt_oss_in_its_original_layout(tmp_path):
         (PACKED, {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
         (PACKED, {"transform_config": {"config_groups": {}}}, "transform_config"),
         (PACKED, compressed_config("pack-quantized", num_bits=3), "num_bits is 3"),
+        (PACKED, compressed_config("pack-quantized", strategy="block"), "strategy is 'block'"),
     ],
 )
 def test_unsupported_layouts_are_refused_at_once(sample, changes, message, tmp_path):
@@ -127,7 +128,15 @@ def test_unsupported_layouts_are_refused_at_once(sample, changes, message, tmp_p
 
 @pytest.mark.parametrize(
     ("sample", "missing"),
-    [(AWQ, "fc.qzeros"), (GPTQ, "fc.g_idx"), (PACKED, "fc.weight_zero_point")],
+    [
+        (AWQ, "fc.qzeros"),
+        (GPTQ, "fc.g_idx"),
+        (GPTQ._replace(config=GPTQ.config | {"dynamic": {"-:head": {}}}), "fc.g_idx"),
+        (PACKED, "fc.weight_zero_point"),
+        (PACKED._replace(config=compressed_config("dense", actorder=True)), "fc.weight_g_idx"),
+        (SAMPLES["int8"], "fc.weight_scale"),
+        (SAMPLES["fp8"], "fc.weight_scale"),
+    ],
 )
 def test_a_missing_part_is_not_taken_as_a_default(sample, missing, tmp_path):
     tensors = {name: x for name, x in sample.tensors.items() if name != missing}
@@ -139,6 +148,40 @@ def test_gptq_without_its_config_is_not_guessed(tmp_path):
     (GPTQ.write(tmp_path) / "config.json").unlink()
     with pytest.raises(ValueError, match=r"fc\.qweight is unknown.*raw=True"):
         nm.load(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["int8", "fp8", "fp8-blocks", "mxfp8_e4m3"])
+def test_codes_without_their_config_do_not_pass_for_the_weight(layout, tmp_path):
+    (SAMPLES[layout].write(tmp_path) / "config.json").unlink()
+    with pytest.raises(ValueError, match=r"fc\.weight is quantised.*no config\.json.*raw=True"):
+        nm.load(tmp_path)
+
+
+def test_fp8_experts_do_not_come_without_their_scales(tmp_path):
+    sample = SAMPLES["fp8-blocks"]
+    tensors = {name.replace("weight", "down_proj"): x[None] for name, x in sample.tensors.items()}
+    with pytest.raises(ValueError, match=r"fc\.down_proj is quantised.*does not read"):
+        nm.load(sample._replace(tensors=tensors).write(tmp_path))
+
+
+@pytest.mark.parametrize(("sample", "name"), [(AWQ, "quant"), (GPTQ, "quantize")])
+def test_the_file_beside_the_config_fills_its_gaps(sample, name, tmp_path):
+    side = tmp_path / f"{name}_config.json"
+    side.write_text('{"bits": 4}')
+    check(sample.write(tmp_path, quant_method=None), sample)
+    side.write_text('{"format": "marlin"}')
+    with pytest.raises(ValueError, match="format is 'marlin'"):
+        nm.load(sample.write(tmp_path))
+
+
+def test_activation_order_with_one_group_needs_no_g_idx(tmp_path):
+    words = {
+        "fc.qweight": to_words(np.full((8, 8), 9)).T,
+        "fc.qzeros": to_words(np.full((1, 8), 7)),
+    }
+    tensors = words | {"fc.scales": np.ones((1, 8), np.float16)}
+    sample = GPTQ._replace(tensors=tensors, values=np.ones((8, 8), np.float16))
+    check(sample.write(tmp_path, group_size=-1), sample)
 
 
 def test_a_config_that_contradicts_the_tensors(tmp_path):

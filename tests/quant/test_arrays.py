@@ -136,6 +136,15 @@ def test_every_code_is_worth_what_ml_dtypes_says(format):
     assert_same(nm.MXArray(typed, one, format=format, axis=0).dequantize(), typed.astype("f4"))
 
 
+def test_one_value_in_a_list_stands_for_all():
+    q = nm.AffineArray([[1, 2], [3, 4]], [0.5], [1], format="int4", axis=1, group_size=1)
+    assert q.dequantize().tolist() == [[0, 0.5], [1, 1.5]]
+
+
+def test_mxint8_codes_may_be_signed_or_bits():
+    assert nm.MXArray([-3, 253], [133], format="mxint8", axis=0).dequantize().tolist() == [-3, -3]
+
+
 def test_scale_bytes():
     q = nm.MXArray([[2]] * 4, [0, 127, 134, 255], format="mxfp4_e2m1", axis=1)
     assert_same(q.dequantize()[:, 0], np.array([2.0**-127, 1, 128, np.nan], np.float32))
@@ -153,6 +162,8 @@ CODES = np.zeros((2, 8), np.int8)
         ({"codes": 3}, ValueError, "codes must have at least one axis"),
         ({"scales": np.ones(8)}, ValueError, r"scales must have shape \(2, 1\)"),
         ({"scales": 1e300}, ValueError, "scales has a finite value beyond"),
+        ({"scales": 1e-60}, ValueError, "scales has a value that is too small"),
+        ({"axis": np.array([0, 1])}, TypeError, "axis must be an integer"),
         ({"scales": 1j}, TypeError, "scales must be real"),
         ({"zero_points": [0, 9]}, ValueError, "zero_points must be in"),
         ({"zero_points": [0, 0, 0]}, ValueError, "zero_points must have shape"),

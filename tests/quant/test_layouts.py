@@ -84,6 +84,30 @@ def test_compressed_tensors_per_tensor_and_with_an_unfilled_g_idx():
     assert w.dequantize().tolist() == [[0, 1, 2]]
 
 
+def test_importers_take_python_numbers():
+    w = Affine.from_awq([[0x75316420]], [[0x88888888]], [[0.5] * 8])
+    assert w.dequantize().ravel().tolist() == [n / 2 for n in range(-8, 0)]
+    w = Affine.from_gptq([[-1]], [[0x77777777]], [[2]], group_size=-1)
+    assert w.dequantize().tolist() == [[14] * 8]
+    assert nm.MXArray.from_blocks([[[0x21] * 16]], [[128]]).dequantize().tolist() == [[1, 2] * 16]
+    with pytest.raises(ValueError, match="qweight must be in"):
+        Affine.from_awq([[2**32]], [[0]], [[0.5] * 8])
+
+
+@pytest.mark.parametrize("scale", [2, [2], [[2]], [2, 2], [[2], [2]]])
+def test_compressed_tensors_scales_for_a_tensor_or_a_channel_in_any_rank(scale):
+    zero_point = np.ones(np.shape(scale), np.int8)
+    w = Affine.from_compressed_tensors([[0xA9], [0xCB]], scale, (2, 2), zero_point)
+    assert w.dequantize().tolist() == [[0, 2], [4, 6]]
+
+
+@pytest.mark.parametrize("g_idx", [[0] * 4 + [1] * 4, [1, 0] * 4, [2, 0] * 4])
+def test_a_g_idx_that_leaves_groups_unused(g_idx):
+    w = Affine.from_gptq([[0x99999999]], [[8]] * 4, [[1], [2], [4], [8]], g_idx, version=2)
+    with nm.prepare(w.T, device="emu") as layer:
+        assert layer(np.eye(8, dtype=np.float32))[:, 0].tolist() == [2**g for g in g_idx]
+
+
 def test_importers_copy_and_need_little_scratch():
     blocks, scales = np.full((1, 1, 16), 0x22, np.uint8), np.full((1, 1), 127, np.uint8)
     w = nm.MXArray.from_blocks(blocks, scales)
@@ -122,6 +146,7 @@ IMPORTERS = {
         ("gptq", "qzeros", words(2, 4), ValueError),
         ("gptq", "scales", halves(2, 8), ValueError),
         ("gptq", "g_idx", [0] * 31, ValueError),
+        ("gptq", "g_idx", [0] * 32, ValueError),
         ("gptq", "g_idx", [2] * 32, ValueError),
         ("gptq", "g_idx", [0.0] * 32, TypeError),
         ("gptq", "version", 3, ValueError),

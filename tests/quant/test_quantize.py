@@ -71,6 +71,19 @@ def test_scales_keep_a_short_type_only_where_it_holds_them(dtype, peak, scale_ty
     np.testing.assert_allclose(q.dequantize(), x.astype(np.float32), rtol=0.01)
 
 
+@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("axis", [None, 1])
+@pytest.mark.parametrize(
+    ("dtype", "most"), [("float16", 65504), ("bfloat16", 3.38e38), ("float32", 3.4028234e38)]
+)
+def test_the_largest_values_stay_finite_under_a_zero_point(format, axis, dtype, most):
+    x = np.array([[-most, most * share] for share in np.linspace(0, 1, 50)], by_name(dtype))
+    for values in (x, -x):
+        q = nm.quantize(values, format, axis=axis, symmetric=False)
+        error = q.dequantize(dtype).astype(np.float64) - values.astype(np.float64)
+        assert np.all(np.abs(error) <= 1.6 * q.scales.astype(np.float64))
+
+
 @pytest.mark.parametrize(("mode", "byte", "value"), [("floor", 127, 448), ("rceil", 128, 512)])
 def test_an_e4m3_block_with_maximum_500(mode, byte, value):
     q = nm.quantize([500.0], "mxfp8_e4m3", axis=0, scale_mode=mode)
