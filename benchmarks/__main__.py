@@ -7,6 +7,7 @@ import json
 import math
 import platform
 import sys
+import time
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,12 @@ def main() -> int:
     parser.add_argument(
         "--kernels", choices=_kernels.instruction_sets(), default=_kernels.describe()
     )
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1"
+    )
     args = parser.parse_args()
+    if args.cpu_time:
+        harness.clock = time.process_time
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     cases = [
@@ -57,6 +63,7 @@ def machine() -> dict[str, Any]:
     facts = {
         "cpu": names[0] if names else platform.machine(),
         "threads": peers.threads(),
+        "clock": harness.clock.__name__,
         "kernels": _kernels.describe(),
         "python": platform.python_version(),
     }

@@ -15,6 +15,9 @@ import numpy as np
 
 Call = Callable[[], Any]
 
+#: What calls are timed by. `--cpu-time` replaces it.
+clock = time.perf_counter
+
 _BURST_SECONDS = 0.1
 # Longer than the pools of OpenBLAS, OpenMP and ONNX Runtime spin after their last job.
 _SETTLE_SECONDS = 0.15
@@ -95,9 +98,10 @@ def best_times(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
 def _burst(call: Call) -> float:
     time.sleep(_SETTLE_SECONDS)
     best, end = float("inf"), time.perf_counter() + _BURST_SECONDS
-    while (start := time.perf_counter()) < end:
+    while time.perf_counter() < end:
+        start = clock()
         call()
-        best = min(best, time.perf_counter() - start)
+        best = min(best, clock() - start)
     return best
 
 

@@ -116,5 +116,7 @@ def wider(name: str, stack: ExitStack) -> Measured:
 def taller(name: str, compare: Callable[..., Measured], stack: ExitStack) -> Measured:
     a, (w, _) = activations(name, 1024, 1024), weight(name, 1024, 1024)
     small, large = (prepared(stack, np.tile(a, (copies, 1)), w) for copies in (1, 10))
+    if compare is _time:  # malloc reuses a small result's pages, and maps a large one's afresh
+        small, large = (partial(call, out=call()) for call in (small, large))
     close_to(np.tile(small(), (10, 1)), 1e-6)("npumat", large())
     return compare(small, large)
