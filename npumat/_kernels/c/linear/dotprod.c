@@ -2,6 +2,7 @@
 #if NM_ARM
 #define KERNELS dotprod_kernels
 #define TARGET NM_TARGET_DOTPROD
+#define ARM_LEVEL 2
 #include "neon.h"
 
 INLINE vu dot_add(vu a, vu b, vu sums) {

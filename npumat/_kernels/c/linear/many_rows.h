@@ -83,6 +83,23 @@ INLINE void prefetch_out(const product *p, ptrdiff_t m, ptrdiff_t n) {
         __builtin_prefetch((char *)nm_row(&p->out, row) + 4 * n, 1, 2);
 }
 
+/* `accumulate`, with one word of B for every lane. Arm reads it from a lane, with no broadcast. */
+INLINE vu accumulate_word(int format, vu a, uint32_t b, vu sums) {
+#if ARM_LEVEL >= 1
+    if (!is_integer(format)) {
+        __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sums) : "w"(a), "w"(nm_float(b)));
+        return sums;
+    }
+#endif
+#if ARM_LEVEL == 2
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(a), "w"(nm_float(b)));
+    return sums;
+#else
+    if (format == PAIRS) return pairs_add(a, splat_word(b), sums);
+    return accumulate(a, splat_word(b), sums, is_integer(format));
+#endif
+}
+
 /* sums[TILE_N][TILE_M] = b[TILE_N][words] @ a[words][TILE_M], plus `first` or else `sums` */
 INLINE void outer_products(int format, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
                            const uint32_t *first, uint32_t (*sums)[SUMS_STRIDE]) {
@@ -92,10 +109,9 @@ INLINE void outer_products(int format, const uint32_t *a, const uint32_t *b, ptr
         vu x[TILE_VECTORS];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) x[v] = load(a + v * LANES);
         UNROLLED for (int c = 0; c < TILE_N; c++) {
-            vu y = splat_word(b[c * TILE_STRIDE + k]);
+            uint32_t y = b[c * TILE_STRIDE + k];
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-                tile[c][v] = format == PAIRS ? pairs_add(x[v], y, tile[c][v])
-                                             : accumulate(x[v], y, tile[c][v], integers);
+                tile[c][v] = accumulate_word(format, x[v], y, tile[c][v]);
         }
     }
     UNROLLED for (int c = 0; c < TILE_N; c++) {

@@ -2,6 +2,7 @@
 #if NM_ARM
 #define KERNELS neon_kernels
 #define TARGET
+#define ARM_LEVEL 1
 #include "neon.h"
 
 INLINE vu dot_add(vu a, vu b, vu sums) {

@@ -1,6 +1,7 @@
 /* Vectors of LANES 32-bit words. The file of an instruction set defines these first:
  *
  *   TARGET      the attribute that enables it
+ *   ARM_LEVEL   on Arm only: 1 for NEON, 2 with its dot products
  *   LANES       4, 8 or 16
  *   PER_WORD    how many of A's integers its dot product takes from a word: 2 or 4
  *   UNSIGNED_B  whether that product wants B + 128
