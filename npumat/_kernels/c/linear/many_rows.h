@@ -3,7 +3,7 @@
 
 enum {
     TILE_M = TILE_VECTORS * LANES,
-    BLOCK_M = 128,   /* rows of A whose BLOCK_WORDS stay in the second-level cache */
+    BLOCK_M = 160, /* rows of A whose BLOCK_WORDS stay in the second-level cache */
     BLOCK_WORDS = 256,
     BLOCK_STEPS = BLOCK_WORDS / STEP_WORDS,
     TILE_STRIDE = BLOCK_WORDS + 16, /* the extra line spreads rows over the cache's sets */
@@ -101,34 +101,39 @@ INLINE vu accumulate_word(int format, vu a, uint32_t b, vu sums) {
 }
 
 /* sums[TILE_N][TILE_M] = b[TILE_N][words] @ a[words][TILE_M], plus `first` or else `sums` */
-INLINE void outer_products(int format, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
-                           const uint32_t *first, uint32_t (*sums)[SUMS_STRIDE]) {
+INLINE void outer_products(int format, int vectors, const uint32_t *a, const uint32_t *b,
+                           ptrdiff_t words, const uint32_t *first, uint32_t (*sums)[SUMS_STRIDE]) {
     const int integers = is_integer(format);
     vu tile[TILE_N][TILE_VECTORS] = {0};
     for (ptrdiff_t k = 0; k < words; k++, a += TILE_M) {
         vu x[TILE_VECTORS];
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) x[v] = load(a + v * LANES);
+        UNROLLED for (int v = 0; v < vectors; v++) x[v] = load(a + v * LANES);
         UNROLLED for (int c = 0; c < TILE_N; c++) {
             uint32_t y = b[c * TILE_STRIDE + k];
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            UNROLLED for (int v = 0; v < vectors; v++)
                 tile[c][v] = accumulate_word(format, x[v], y, tile[c][v]);
         }
     }
     UNROLLED for (int c = 0; c < TILE_N; c++) {
         const uint32_t *before = first ? first : sums[c];
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+        UNROLLED for (int v = 0; v < vectors; v++)
             store(sums[c] + v * LANES, add_words(load(before + v * LANES), tile[c][v], integers));
     }
 }
 
-APART void multiply_tile(int format, const uint32_t *a, const uint32_t *b, ptrdiff_t words,
-                         const uint32_t *first, uint32_t *sums) {
+/* A last panel that is at most half full, with `rows` left, takes half the work. */
+APART void multiply_tile(int format, ptrdiff_t rows, const uint32_t *a, const uint32_t *b,
+                         ptrdiff_t words, const uint32_t *first, uint32_t *sums) {
+#define CALL(format)                                                                     \
+    (rows > TILE_M / 2 ? outer_products(format, TILE_VECTORS, a, b, words, first, (void *)sums) \
+                       : outer_products(format, TILE_VECTORS / 2, a, b, words, first, (void *)sums))
     if (is_integer(format))
-        outer_products(INT8, a, b, words, first, (void *)sums);
+        CALL(INT8);
     else if (format == PAIRS)
-        outer_products(PAIRS, a, b, words, first, (void *)sums);
+        CALL(PAIRS);
     else
-        outer_products(FLOAT32, a, b, words, first, (void *)sums);
+        CALL(FLOAT32);
+#undef CALL
 }
 
 /* out[m : m + BLOCK_M, n : n + tiles * TILE_N] */
@@ -152,9 +157,9 @@ APART void multiply_block(const job *j, ptrdiff_t m, ptrdiff_t n, ptrdiff_t tile
                 prefetch_rows(p, next + i * share, share, wraps ? end : step);
                 ptrdiff_t top = m + i * TILE_M;
                 if (end == j->steps) prefetch_out(p, j->top + top, n + c);
-                multiply_tile(p->format, panel_at(j, top, step), (uint32_t *)decoded,
-                              (end - step) * STEP_WORDS, step ? NULL : j->first_sums + top,
-                              sums[c] + i * TILE_M);
+                multiply_tile(p->format, j->rows - top, panel_at(j, top, step),
+                              (uint32_t *)decoded, (end - step) * STEP_WORDS,
+                              step ? NULL : j->first_sums + top, sums[c] + i * TILE_M);
             }
         }
     }

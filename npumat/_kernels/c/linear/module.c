@@ -82,6 +82,13 @@ static PyObject *close_product(product *p, int ok) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static const kernels *kernels_for(const product *p) {
+#if NM_X86 /* One row by 16-bit floats waits on the caches, which feed narrower loads faster. */
+    if (nm_has(NM_AVX2) && p->a.rows == 1 && bits_of(p->format) == 16) return &avx2_kernels;
+#endif
+    return best_kernels();
+}
+
 static PyObject *py_multiply_rows(PyObject *self, PyObject *args) {
     product p = {0};
     const char *name, *scale_type = "";
@@ -92,7 +99,7 @@ static PyObject *py_multiply_rows(PyObject *self, PyObject *args) {
              check_product(&p, found = find_format(name, ALL), 1) &&
              check_groups(&p, found, scale_type);
     if (ok) {
-        WITHOUT_GIL(ok = best_kernels()->multiply_rows(&p))
+        WITHOUT_GIL(ok = kernels_for(&p)->multiply_rows(&p))
         if (!ok) PyErr_NoMemory();
     }
     return close_product(&p, ok);
