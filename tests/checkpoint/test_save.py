@@ -99,7 +99,8 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(error, path, monkey
 
     nm.save(path, {"old": [1]})
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(type(error)):
+    message = rf"no space left.*{path.name}" if isinstance(error, OSError) else None
+    with pytest.raises(type(error), match=message):
         nm.save(path, {"new": [2]})
     assert (list(path.parent.iterdir()), list(nm.load(path))) == ([path], ["old"])
 
