@@ -1,7 +1,9 @@
-"""What the two model examples share: finding a model, and saying where it runs."""
+"""What the two model examples share: finding and reading a model, and reporting errors."""
 
 import json
 from pathlib import Path
+
+import numpy as np
 
 import npumat as nm
 
@@ -12,8 +14,17 @@ try:
 except ImportError as error:
     raise SystemExit(f"{error.name} is missing; run: pip install 'npumat[examples]'") from None
 
-#: What the examples report in one line: a missing file, a wrong argument, a device's refusal.
-EXPECTED_ERRORS = (OSError, ValueError, nm.Error)
+
+def run(main):
+    """Calls `main`. A missing file, a wrong argument or a device's refusal ends it in one line."""
+    try:
+        main()
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except KeyError as error:
+        raise SystemExit(f"error: the model's config or weights have no {error}") from None
+    except (OSError, ValueError, nm.Error) as error:
+        raise SystemExit(f"error: {error}") from None
 
 
 def find_model(name):
@@ -21,20 +32,36 @@ def find_model(name):
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
-    if folder.is_absolute() or str(name).startswith("."):
-        raise FileNotFoundError(f"there is no folder {name}")
+    if folder.exists() or folder.is_absolute() or str(name).startswith("."):
+        raise FileNotFoundError(f"{name} is not a folder; --model takes the one with config.json")
     try:
         return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
     except Exception as error:  # its HTTP clients share no base class
         raise OSError(f"{name} is not a folder, and downloading it failed: {error}") from error
 
 
+def read(path, parse=str):
+    """A UTF-8 file, parsed. Errors name it."""
+    data = path.read_bytes()
+    try:
+        return parse(data.decode("utf-8-sig").replace("\r\n", "\n"))
+    except Exception as error:  # tokenizers raises the base class
+        raise ValueError(f"{path} cannot be read: {error}") from None
+
+
 def read_json(path):
-    return json.loads(path.read_bytes())
+    return read(path, lambda text: dict(json.loads(text)))
 
 
 def read_tokenizer(folder):
-    return Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
+    return read(folder / "tokenizer.json", Tokenizer.from_str)
+
+
+def floats(tensor):
+    """A checkpoint's tensor, quantised or not, as float32."""
+    if isinstance(tensor, np.ndarray):
+        return tensor.astype(np.float32, copy=False)
+    return tensor.dequantize()
 
 
 def progress(items):

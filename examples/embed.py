@@ -8,12 +8,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-from _hub import EXPECTED_ERRORS, describe, find_model, progress, read_json, read_tokenizer
+from _hub import describe, find_model, floats, progress, read, read_json, read_tokenizer, run
 
 import npumat as nm
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 COMPUTE = {"float32": None, "float16": "float16", "int8": "int8"}
+ARCHITECTURE = ("bert", "gelu", "absolute")
 BATCH = 32
 SENTENCES = [
     "Knead the dough, let it rise, and put the loaf in a hot oven.",
@@ -32,8 +33,9 @@ class Encoder:
 
     def __init__(self, folder, device=None, precision="float16"):
         config = read_json(folder / "config.json")
-        if (config.get("model_type"), config.get("hidden_act")) != ("bert", "gelu"):
-            raise ValueError(f"{folder} is not a BERT model with GELU")
+        positions = config.get("position_embedding_type", "absolute")
+        if (config["model_type"], config.get("hidden_act"), positions) != ARCHITECTURE:
+            raise ValueError(f"{folder} is not a BERT model with GELU and absolute positions")
         self.heads, self.epsilon = config["num_attention_heads"], config["layer_norm_eps"]
         self.tokenizer = read_tokenizer(folder)
         self.tokenizer.enable_padding()
@@ -57,7 +59,7 @@ class Encoder:
         self.device = self.layers["encoder.layer.0"][0].device
 
     def tensor(self, name, rows=...):
-        return self.tensors[name][rows].astype(np.float32, copy=False)
+        return floats(self.tensors[name][rows])
 
     def __call__(self, sentences):
         starts = range(0, len(sentences), BATCH)
@@ -111,7 +113,7 @@ def gelu(x):
 
 
 def read_sentences(path):
-    lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    lines = [line.strip() for line in read(path).splitlines() if line.strip()]
     if not lines:
         raise ValueError(f"{path} has no sentences")
     return lines
@@ -119,20 +121,18 @@ def read_sentences(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("query", nargs="?", default="How do I bake bread?")
+    parser.add_argument("query", nargs="?", default="How do I bake bread?", help="what to look for")
     parser.add_argument("--sentences", type=Path, help="a UTF-8 file to search, a sentence a line")
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name or a folder")
     parser.add_argument("--device", help="such as rknpu or emu:rk3588; by default the best here")
-    parser.add_argument("--precision", choices=COMPUTE, default="float16")
+    parser.add_argument("--precision", choices=COMPUTE, default="float16", help="default: float16")
     args = parser.parse_args()
-    try:
-        sentences = read_sentences(args.sentences) if args.sentences else SENTENCES
-        encoder = Encoder(find_model(args.model), args.device, args.precision)
-        print(describe(encoder.device))
-        start = time.perf_counter()
-        vectors = encoder([args.query, *sentences])
-    except EXPECTED_ERRORS as error:
-        raise SystemExit(f"error: {error}") from None
+    nm.device(args.device)  # a wrong one fails before any download
+    sentences = read_sentences(args.sentences) if args.sentences else SENTENCES
+    encoder = Encoder(find_model(args.model), args.device, args.precision)
+    print(describe(encoder.device))
+    start = time.perf_counter()
+    vectors = encoder([args.query, *sentences])
     where = " of this CPU's time" if encoder.device.emulated else ""
     print(f"{len(vectors)} sentences in {time.perf_counter() - start:.2f} s{where}\n\n{args.query}")
     scores = vectors[1:] @ vectors[0]
@@ -141,4 +141,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

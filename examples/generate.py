@@ -11,7 +11,7 @@ from functools import reduce
 from pathlib import Path
 
 import numpy as np
-from _hub import EXPECTED_ERRORS, describe, find_model, progress, read_json, read_tokenizer
+from _hub import describe, find_model, floats, progress, read, read_json, read_tokenizer, run
 
 import npumat as nm
 
@@ -64,8 +64,9 @@ class Model:
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         biased = config.get("attention_bias") or config.get("mlp_bias")
         scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
-        if config.get("model_type") != "llama" or biased or scaled:
-            raise ValueError(f"{folder} is not a Llama model without biases and RoPE scaling")
+        silu = config.get("hidden_act", "silu") == "silu"
+        if config["model_type"] != "llama" or biased or scaled or not silu:
+            raise ValueError(f"{folder} is not a Llama model with SiLU, no biases and plain RoPE")
         self.heads = config["num_attention_heads"]
         self.kv_heads = config.get("num_key_value_heads", self.heads)
         width = config.get("head_dim") or config["hidden_size"] // self.heads
@@ -90,7 +91,8 @@ class Model:
         ]
         self.embeddings = tensors["model.embed_tokens.weight"]
         self.last_gain = floats(tensors["model.norm.weight"])
-        head = "lm_head" if "lm_head.weight" in tensors else "model.embed_tokens"
+        tied = config.get("tie_word_embeddings") and "lm_head.weight" not in tensors
+        head = "model.embed_tokens" if tied else "lm_head"
         self.head = linear("", head, precision="int8-weights" if precision == "int4" else precision)
         self.device = self.head.prepared.device
         self.cache = np.empty((len(self.layers), 2, self.kv_heads, 0, width), np.float32)
@@ -148,11 +150,6 @@ class Model:
                 part.prepared.close()
 
 
-def floats(tensor):
-    """A checkpoint's tensor, quantised or not, as float32."""
-    return tensor.astype(np.float32) if isinstance(tensor, np.ndarray) else tensor.dequantize()
-
-
 def positioned(x, cos, sin):
     first, second = np.split(x, 2, axis=2)
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2)
@@ -208,7 +205,7 @@ def stream(model, tokenizer, prompt, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
+    parser.add_argument("prompt", nargs="?", default="Why is the sky blue?", help="what to ask")
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name or a folder")
     parser.add_argument("--device", help="such as rknpu or emu:rk3588; by default the best here")
     meanings = ". ".join(f"{name}: {meaning}" for name, meaning in PRECISIONS.items())
@@ -220,20 +217,21 @@ def main():
     if args.tokens < 1:
         parser.error("--tokens must be at least 1")
     sys.stdout.reconfigure(errors="replace")
-    try:
-        text = args.prompt if args.plain else chat(args.prompt)
-        text = args.perplexity.read_text("utf-8-sig") if args.perplexity else text
-        folder = find_model(args.model)
-        tokenizer, model = read_tokenizer(folder), Model(folder, args.device, args.precision)
-        tokens = tokenizer.encode(text).ids
-        print(f"{describe(model.device)} Precision: {args.precision}.\n")
-        if args.perplexity:
-            print(f"Perplexity: {perplexity(model, tokens):.3f} over {len(tokens)} tokens.")
-        else:
-            stream(model, tokenizer, tokens, args.tokens)
-    except EXPECTED_ERRORS as error:
-        raise SystemExit(f"error: {error}") from None
+    nm.device(args.device)  # a wrong one fails before any download
+    text = read(args.perplexity) if args.perplexity else args.prompt
+    folder = find_model(args.model)
+    tokenizer = read_tokenizer(folder)
+    if not (args.perplexity or args.plain):
+        if tokenizer.token_to_id("<|im_start|>") is None:
+            raise ValueError(f"{args.model} does not chat in SmolLM's format; pass --plain")
+        text = chat(text)
+    tokens, model = tokenizer.encode(text).ids, Model(folder, args.device, args.precision)
+    print(f"{describe(model.device)} Precision: {args.precision}.\n")
+    if args.perplexity:
+        print(f"Perplexity: {perplexity(model, tokens):.3f} over {len(tokens)} tokens.")
+    else:
+        stream(model, tokenizer, tokens, args.tokens)
 
 
 if __name__ == "__main__":
-    main()
+    run(main)
