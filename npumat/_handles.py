@@ -8,6 +8,7 @@ needs. A forked child never releases what its parent made.
 from __future__ import annotations
 
 import logging
+import operator
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ from npumat._interrupts import Uninterrupted
 T = TypeVar("T")
 S = TypeVar("S", bound="Closing")
 _OWNER = object()
+#: Called with each new Handle. The pytest plugin looks for leaks through this.
+observers: list[Callable[[Handle[Any]], None]] = []
 
 
 class Closing:
@@ -128,6 +131,8 @@ class Handle(Closing, Generic[T]):
                 raise
             resource.release.append(release)
             self._finalizer = weakref.finalize(self, resource.leave_quietly, _OWNER)
+        for observe in observers:
+            observe(self)
 
     @property
     def closed(self) -> bool:
@@ -158,6 +163,19 @@ class Handle(Closing, Generic[T]):
         with Uninterrupted():
             self._finalizer.detach()
             self._resource.leave(_OWNER)
+
+
+def expect(value: Any, kind: type, name: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
+
+
+def whole_number(value: Any, name: str, least: int = 0, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not least <= operator.index(value) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+    return operator.index(value)
 
 
 def forked_message(what: str) -> str:
