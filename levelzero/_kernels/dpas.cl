@@ -101,9 +101,25 @@ INLINE int8 load_b(PARAMETERS, uint block, uint at, uint end, bool partial) {
 
 #else
 
-// Two neighbouring codes, less the zero point, in A's type.
-INLINE int decode_pair(uint word, uint index, int zero) {
+// The power of two in a scale that goes into B, which stays exact. bfloat16 has the range of the
+// sums, so without it they could overflow before a small scale is applied. 16 times it is finite.
+INLINE float early_factor(float scale) {
+#ifdef TYPE_float16
+    return 1;
+#else
+    return as_float(clamp(as_uint(scale) & 0xffu << 23, 1u << 23, 247u << 23));
+#endif
+}
+
+// The rest of the scale, exactly, which a GPU's division need not give.
+INLINE float late_factor(float scale) {
+    return scale * as_float((254u << 23) - as_uint(early_factor(scale)));
+}
+
+// Two neighbouring codes, less the zero point and times `factor`, in A's type.
+INLINE int decode_pair(uint word, uint index, int zero, float factor) {
     float2 pair = (float2)(code_minus_zero(word, index, zero), code_minus_zero(word, index + 1, zero));
+    pair *= factor;
 #ifdef TYPE_float16
     ushort2 halves;
     vstore_half2(pair, 0, (private half *)&halves);
@@ -116,8 +132,10 @@ INLINE int decode_pair(uint word, uint index, int zero) {
 INLINE int8 load_b(PARAMETERS, uint block, uint at, uint end, bool partial) {
     uint column = min(block * WIDTH + LANE, n - 1);
     uint low = b[at / 8 * n + column], high = b[(at / 8 + 1) * n + column];
-    int zero = zeros[(end - 1) / group * n + column];
-#define WORD(i) decode_pair(i < 4 ? low : high, 2 * (i % 4), zero)
+    uint shared = (end - 1) / group * n + column;
+    int zero = zeros[shared];
+    float factor = early_factor(scales[shared]);
+#define WORD(i) decode_pair(i < 4 ? low : high, 2 * (i % 4), zero, factor)
     return (int8)(EIGHT(WORD));
 }
 
@@ -173,7 +191,7 @@ INLINE void multiply(PARAMETERS, uint down, uint across) {
         accumulate(ARGUMENTS, place, start, min(start + group, k), false, unscaled);
         EACH_BLOCK {
             float scale = scales[start / group * n + min((place.left + j) * WIDTH + LANE, n - 1)];
-            sums[i][j] = fma(unscaled[i][j], (float8)scale, sums[i][j]);
+            sums[i][j] = fma(unscaled[i][j], (float8)late_factor(scale), sums[i][j]);
         }
     }
 #endif

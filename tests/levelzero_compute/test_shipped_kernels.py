@@ -14,6 +14,7 @@ from tests.operands import random
 from tests.support import require
 
 INT4_PROGRAMS = [program for program in PROGRAMS if program.layout == "int4"]
+WIDE_INT4_PROGRAMS = [program for program in INT4_PROGRAMS if program.type != "float16"]
 # Each edge of each tile: one short, exact and one over, on both sides of the few-rows switch.
 SHAPES = [
     (1, 1, 1),
@@ -103,3 +104,15 @@ def test_the_public_call_passes_its_first_use_check_on_them(chip):
     with nm.device(f"emu:{chip}", runtime=runtime) as device:
         assert_right(nm.matmul(a, b, device=device), a, b)
     assert len(runtime.executed) == 2
+
+
+@pytest.mark.parametrize("m", [3, 9])
+@pytest.mark.parametrize("program", WIDE_INT4_PROGRAMS, ids=lambda program: program.name)
+def test_int4_sums_overflow_only_where_the_true_ones_do(program, backend, m):
+    """Huge activations meet small scales, and tiny ones large scales, over a ragged K."""
+    codes, zeros = np.full((40, 4), 7, np.int8), np.full((2, 4), -8, np.int8)
+    for size, scales in [(3e38, [1e-4, -3e-20, 2.0**-130, 0]), (1e-37, [1e4, -3e20, 2e37, 1])]:
+        scales = np.array([scales] * 2, np.float32)
+        b = nm.AffineArray(codes, scales, zeros, format="int4", axis=0, group_size=32)
+        a = np.full((m, 40), size, by_name(program.type))
+        assert_right(multiply(backend, program.mode, a, b), a, b)
