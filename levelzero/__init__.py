@@ -8,20 +8,17 @@ from levelzero._capi import get_ffi as _get_ffi
 from levelzero._capi import load
 from levelzero._commands import CommandList
 from levelzero._discovery import probe
-from levelzero._handles import Context, Kernel, Memory, Module
-from levelzero._records import Answer, DeviceInfo, DotProduct, DriverInfo, IpVersion
+from levelzero._handles import Buffer, Context, Kernel, Module
+from levelzero._records import DeviceInfo, DotProduct
 
 # `ffi` and `lib` are left out, so that `import *` loads nothing.
 __all__ = [
-    "Answer",
+    "Buffer",
     "CommandList",
     "Context",
     "DeviceInfo",
     "DotProduct",
-    "DriverInfo",
-    "IpVersion",
     "Kernel",
-    "Memory",
     "Module",
     "load",
     "probe",

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from numbers import Integral
 from typing import Any
 
+from levelzero._discovery import Found
 from levelzero._planning import LARGEST_BUFFER, LEAST_ROWS, WORKSPACE, Plan, int4_group, plan
-from levelzero._records import DeviceInfo
 from levelzero._selection import select
 from levelzero._session import Session
 from levelzero._weight import GpuWeight
 from npumat._errors import DeviceError, UnsupportedError
+from npumat._handles import whole_number
 from npumat._library import Library
 from npumat.backend import Backend, Mode, Weight
 
@@ -27,21 +27,21 @@ class LevelZeroBackend(Backend):
     def __init__(
         self,
         lib: Library,
-        driver: Any,
-        device: Any,
-        record: DeviceInfo,
+        gpu: Found,
         *,
         memory_limit: int | None = None,
         **unknown: Any,
     ) -> None:
         if unknown:
             raise TypeError(f"levelzero has no option {min(unknown)!r}; it has only memory_limit")
-        self._limit = _checked_limit(memory_limit)
-        self._record = record
+        if memory_limit is not None:
+            memory_limit = whole_number(memory_limit, "memory_limit", least=1)
+        self._limit = memory_limit
+        self._record = record = gpu.record
         self._library = lib.path
         self._programs = {program.mode: program for program in select(record)}
         self._largest = min(LARGEST_BUFFER, record.max_allocation)
-        self._session = Session(lib, driver, device, integrated=record.integrated)
+        self._session = Session(lib, gpu)
         self._weight_bytes = 0
         #: The least workspace of each resident weight.
         self._needs: Counter[int] = Counter()
@@ -114,13 +114,3 @@ class LevelZeroBackend(Backend):
 
     def close(self) -> None:
         self._session.close()
-
-
-def _checked_limit(limit: object) -> int | None:
-    if limit is None:
-        return None
-    if isinstance(limit, bool) or not isinstance(limit, Integral):
-        raise TypeError(f"memory_limit must be a whole number of bytes, not {limit!r}")
-    if int(limit) <= 0:
-        raise ValueError(f"memory_limit must be positive, not {limit}")
-    return int(limit)

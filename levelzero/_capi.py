@@ -59,6 +59,16 @@ def check(function: str, code: int, detail: str = "") -> None:
         raise DeviceError(function, code, f"{result_name(code)}{', ' if detail else ''}{detail}")
 
 
+def call(lib: Library, function: str, *arguments: Any) -> None:
+    check(function, getattr(lib, function)(*arguments))
+
+
+def is_lacking(code: int) -> bool:
+    """Whether it is what some loader returns for a function that its driver does not have."""
+    names = ("UNSUPPORTED_FEATURE", "UNSUPPORTED_VERSION", "UNINITIALIZED")
+    return any(code == constant(get_ffi(), f"ZE_RESULT_ERROR_{name}") for name in names)
+
+
 def result_name(code: int) -> str:
     """A status as the vendor spells it, such as "ZE_RESULT_ERROR_UNINITIALIZED (0x78000001)"."""
     name = get_ffi().typeof("ze_result_t").elements.get(code, "an unknown result")

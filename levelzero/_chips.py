@@ -71,6 +71,7 @@ _GENERATIONS = {
     (20, 4): Generation("Lunar Lake", _DP4A, _SIMD16, _NO),
     (30, 0): Generation("Panther Lake H", _DP4A, _SIMD16, _NO),
     (30, 1): Generation("Panther Lake U", _DP4A, _SIMD16, _NO),
+    (30, 2): Generation("Xe3 (Panther, Wildcat or Nova Lake)", _DP4A, _SIMD16, _NO),
     (30, 3): Generation("Wildcat Lake", _DP4A, _SIMD16, _NO),
     (30, 4): Generation("Nova Lake S", _DP4A, _SIMD16, _NO),
     (30, 5): Generation("Nova Lake U and H", _DP4A, _SIMD16, _NO),

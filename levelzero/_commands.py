@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -10,29 +9,39 @@ from typing import Any
 
 import numpy as np
 
-from levelzero._capi import check, new_struct
-from levelzero._handles import Context, Kernel, Memory, Owner, Place, call, created
+from levelzero._capi import call, check, is_lacking, new_struct
+from levelzero._handles import Buffer, Context, Kernel, Owner, Place, created
+from levelzero._queries import fetch
 from levelzero._spirv import OTHER, POINTER
 from npumat._dtypes import Array
 from npumat._errors import DeviceError
-from npumat._handles import Handle
+from npumat._handles import Handle, expect, whole_number
 from npumat._library import Library
 
 _FOREVER = 2**64 - 1
+# What a GPU that hangs may still touch. It is left for the end of the process to free.
+_abandoned: list[ExitStack] = []
 
 
 class _Pending:
     """What the device may still be using. Apart from the list, whose release has to wait for it."""
 
-    def __init__(self, lib: Library) -> None:
+    def __init__(self, lib: Library, timeout: float | None) -> None:
         self.lib = lib
+        self.timeout = timeout
         self.held = ExitStack()
         self.asynchronous = True
         self.busy = False
+        self.overdue = False
 
     def wait(self, commands: Any) -> None:
+        """Work that has had its time once is only looked at from then on."""
         if self.busy:
-            call(self.lib, "zeCommandListHostSynchronize", commands, _FOREVER)
+            limit = _FOREVER if self.timeout is None else int(self.timeout * 1e9)
+            status = self.lib.zeCommandListHostSynchronize(commands, 0 if self.overdue else limit)
+            self.overdue = status == self.lib.ZE_RESULT_NOT_READY
+            detail = f"the GPU has not finished within {self.timeout} s" if self.overdue else ""
+            check("zeCommandListHostSynchronize", status, detail)
             self.busy = False
         self.held.close()
 
@@ -40,6 +49,9 @@ class _Pending:
         for _ in range(2):  # a device that fails twice is lost, and uses nothing any more
             with suppress(DeviceError):
                 self.wait(commands)
+        if self.overdue:
+            _abandoned.append(self.held)
+            return
         with self.held:
             call(self.lib, "zeCommandListDestroy", commands)
 
@@ -47,15 +59,21 @@ class _Pending:
 class CommandList(Owner):
     """Copies and launches that start at once and run in order.
 
-    Read a result, or change a source, only after `synchronize`.
+    Read a result, or change a source, only after `synchronize`, which gives up after `timeout`
+    seconds if there is one and the driver can.
     """
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self._lib = lib = context.lib
+    __module__ = "levelzero"
+
+    def __init__(self, context: Context, *, timeout: float | None = None) -> None:
+        expect(context, Context, "context")
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+            raise ValueError(f"timeout must be None or positive seconds, not {timeout!r}")
+        self._context = context
+        self._lib = lib = context._lib
         self._no_events = (lib.ffi.NULL, 0, lib.ffi.NULL)
         self._lock = threading.RLock()
-        self._pending = _Pending(lib)
+        self._pending = _Pending(lib, timeout)
         ordinal = _compute_ordinal(context)
         if not (hasattr(lib, "zeCommandListHostSynchronize") and self._open_waitable(ordinal)):
             # With old software a list cannot be waited for, so each command does its own waiting.
@@ -63,12 +81,12 @@ class CommandList(Owner):
             self._open(ordinal, lib.ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS)
 
     def _open(self, ordinal: int, mode: int) -> None:
-        lib, context = self._lib, self.context
+        lib, context = self._lib, self._context
         description = new_struct(
             "ze_command_queue_desc_t", "COMMAND_QUEUE_DESC", ordinal=ordinal, mode=mode
         )
         with context._handle.borrow() as owner:
-            request = ("ze_command_list_handle_t", owner, context.device, description)
+            request = ("ze_command_list_handle_t", owner, context._device, description)
             self._handle = Handle(
                 "Level Zero command list",
                 lambda: created(lib, "zeCommandListCreateImmediate", *request),
@@ -83,26 +101,22 @@ class CommandList(Owner):
         status = lib.zeCommandListHostSynchronize(self._handle.value, _FOREVER)
         if status:
             self.close()
-        if status not in (
-            lib.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
-            lib.ZE_RESULT_ERROR_UNSUPPORTED_VERSION,
-            lib.ZE_RESULT_ERROR_UNINITIALIZED,
-        ):
+        if not is_lacking(status):
             check("zeCommandListHostSynchronize", status)
         return not status
 
     def copy(
         self,
-        target: Memory | Place | Array,
-        source: Memory | Place | Array,
+        target: Buffer | Place | Array,
+        source: Buffer | Place | Array,
         nbytes: int | None = None,
     ) -> None:
         """Copy `nbytes`, by default all of `source`. An array must be C-contiguous."""
         with self._handle.borrow() as commands, self._lock:
             to, room = self._hold(target, "target")
             start, available = self._hold(source, "source")
-            nbytes = available if nbytes is None else operator.index(nbytes)
-            if not 0 <= nbytes <= min(room, available):
+            nbytes = available if nbytes is None else whole_number(nbytes, "nbytes")
+            if nbytes > min(room, available):
                 raise ValueError(
                     f"cannot copy {nbytes} bytes from a source of {available} to a target of {room}"
                 )
@@ -115,18 +129,21 @@ class CommandList(Owner):
     def launch(
         self,
         kernel: Kernel,
-        arguments: Sequence[Memory | Place | float],
+        arguments: Sequence[Buffer | Place | float],
         group_count: Sequence[int],
         group_size: Sequence[int] | None = None,
     ) -> None:
         """Run `group_count` groups. `group_size` defaults to the one that the kernel requires."""
+        expect(kernel, Kernel, "kernel")
+        if not isinstance(arguments, Sequence):
+            raise TypeError(f"arguments must be a list, not {type(arguments).__name__}")
         counts = _triple(group_count, "group_count")
         size = _group_size(kernel, group_size)
-        if kernel.context is not self.context:
+        if kernel._context is not self._context:
             raise ValueError("kernel belongs to another context")
         if len(arguments) != len(kernel.parameters):
             raise ValueError(
-                f"{kernel.name} takes {len(kernel.parameters)} arguments, not {len(arguments)}"
+                f"{kernel._name} takes {len(kernel.parameters)} arguments, not {len(arguments)}"
             )
         with self._handle.borrow() as commands, self._lock, kernel._lock:
             handle = self._pending.held.enter_context(kernel._handle.borrow())
@@ -145,26 +162,19 @@ class CommandList(Owner):
             self._pending.wait(commands)
 
     def _set_argument(self, kernel: Kernel, handle: Any, index: int, value: Any) -> None:
-        kind, name = kernel.parameters[index], f"argument {index} of {kernel.name}"
+        kind, name = kernel.parameters[index], f"argument {index} of {kernel._name}"
         if kind == POINTER:  # always set: an address may have passed to another allocation
-            if not isinstance(value, Memory | Place):
-                raise TypeError(f"{name} must be Memory, not {type(value).__name__}")
-            data = self._lib.ffi.new("uintptr_t *", self._hold(value, name)[0])
-            call(
-                self._lib,
-                "zeKernelSetArgumentValue",
-                handle,
-                index,
-                self._lib.ffi.sizeof("void *"),
-                data,
-            )
+            if not isinstance(value, Buffer | Place):
+                raise TypeError(f"{name} must be a Buffer, not {type(value).__name__}")
+            data = np.uintp(self._hold(value, name)[0]).tobytes()
+            call(self._lib, "zeKernelSetArgumentValue", handle, index, len(data), data)
             return
         data = _scalar(value, kind, name)
         if kernel._scalars_set.pop(index, None) != data:
             call(self._lib, "zeKernelSetArgumentValue", handle, index, len(data), data)
         kernel._scalars_set[index] = data
 
-    def _hold(self, value: Memory | Place | Array, name: str) -> tuple[int, int]:
+    def _hold(self, value: Buffer | Place | Array, name: str) -> tuple[int, int]:
         """Its address and size, both good until the next `synchronize`."""
         if isinstance(value, np.ndarray):
             if not value.flags.c_contiguous or value.dtype.hasobject:
@@ -173,13 +183,13 @@ class CommandList(Owner):
                 raise ValueError("target is read-only")
             self._pending.held.callback(id, value)
             return value.ctypes.data, value.nbytes
-        if not isinstance(value, Memory | Place):
-            raise TypeError(f"{name} must be Memory or an array, not {type(value).__name__}")
-        memory, offset = value if isinstance(value, Place) else (value, 0)
-        if memory.context is not self.context:
+        if not isinstance(value, Buffer | Place):
+            raise TypeError(f"{name} must be a Buffer or an array, not {type(value).__name__}")
+        buffer, offset = (value._buffer, value._offset) if isinstance(value, Place) else (value, 0)
+        if buffer._context is not self._context:
             raise ValueError(f"{name} belongs to another context")
-        pointer = self._pending.held.enter_context(memory._handle.borrow())
-        return int(self._lib.ffi.cast("uintptr_t", pointer)) + offset, memory.nbytes - offset
+        pointer = self._pending.held.enter_context(buffer._handle.borrow())
+        return int(self._lib.ffi.cast("uintptr_t", pointer)) + offset, buffer.nbytes - offset
 
     def _append(self, function: str, commands: Any, *arguments: Any) -> None:
         if self._pending.busy:  # the in-order flag is newer than some drivers
@@ -189,31 +199,31 @@ class CommandList(Owner):
 
 
 def _compute_ordinal(context: Context) -> int:
-    lib, function = context.lib, "zeDeviceGetCommandQueueGroupProperties"
-    count = lib.ffi.new("uint32_t *")
-    call(lib, function, context.device, count, lib.ffi.NULL)
-    blank = {"stype": lib.ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES}
-    groups = lib.ffi.new("ze_command_queue_group_properties_t[]", [blank] * count[0])
-    call(lib, function, context.device, count, groups)
-    for ordinal, group in enumerate(groups):
+    lib, function = context._lib, "zeDeviceGetCommandQueueGroupProperties"
+    groups, count = fetch(
+        function,
+        lambda *rest: lib.zeDeviceGetCommandQueueGroupProperties(context._device, *rest),
+        "ze_command_queue_group_properties_t",
+        lib.ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES,
+    )
+    for ordinal, group in enumerate(groups[0:count]):
         if group.flags & lib.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE:
             return ordinal
     raise DeviceError(function, None, "the device has no queue that runs kernels")
 
 
 def _triple(values: Sequence[int], name: str) -> tuple[int, ...]:
-    numbers = tuple(map(operator.index, values))
-    if not (1 <= len(numbers) <= 3 and all(0 < number < 2**32 for number in numbers)):
-        raise ValueError(f"{name} must be one to three positive 32-bit integers, not {numbers}")
-    return (*numbers, 1, 1)[:3]
+    if not (isinstance(values, Sequence) and 1 <= len(values) <= 3):
+        raise TypeError(f"{name} must be a list of one to three integers, not {values!r}")
+    return (*(whole_number(value, name, 1, 2**32 - 1) for value in values), 1, 1)[:3]
 
 
 def _group_size(kernel: Kernel, given: Sequence[int] | None) -> tuple[int, ...]:
     size = kernel.group_size if given is None else _triple(given, "group_size")
     if size is None:
-        raise ValueError(f"{kernel.name} has no required group size, so it needs group_size")
+        raise ValueError(f"{kernel._name} has no required group size, so it needs group_size")
     if kernel.group_size not in (None, size):
-        raise ValueError(f"group_size must be {kernel.group_size} for {kernel.name}, not {size}")
+        raise ValueError(f"group_size must be {kernel.group_size} for {kernel._name}, not {size}")
     return size
 
 

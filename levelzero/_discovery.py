@@ -33,20 +33,20 @@ _owners: weakref.WeakKeyDictionary[Library, tuple[int, threading.RLock]] = (
 )
 
 
-def probe(library: Library | None = None) -> tuple[DeviceInfo, ...]:
+def probe(lib: Library | None = None) -> tuple[DeviceInfo, ...]:
     """Every Level Zero device: discrete GPUs, then integrated ones, then others such as NPUs.
 
-    Raises UnavailableError, with the cause and the fix, if there is none. `library` stands in
-    for the system's loader.
+    Raises UnavailableError, with the cause and the fix, if there is none. `lib` stands in for
+    the system's loader.
     """
-    return tuple(found.record for found in discover(resolve(library)))
+    return tuple(found.record for found in discover(resolve(lib)))
 
 
 def resolve(library: Library | None) -> Library:
     """`library`, or the system's loader. A machine with no device finds out without parsing C."""
     if library is not None:
         if not isinstance(library, Library):
-            raise TypeError(f"library must be such as levelzero.load() returns, not {library!r}")
+            raise TypeError(f"lib must be such as levelzero.load() returns, not {library!r}")
         return library
     try:
         loader = find_loader()
@@ -92,6 +92,26 @@ def discover(lib: Library) -> list[Found]:
     ]
 
 
+def available(lib: Library) -> list[Found]:
+    """As `discover`: but a driver that cannot describe its devices has none that we could use."""
+    try:
+        return discover(lib)
+    except DeviceError as error:
+        raise UnavailableError(f"{lib.path} cannot list its devices: {error}") from error
+
+
+def find_gpu(lib: Library, index: int) -> Found:
+    devices, name = available(lib), f"levelzero:{index}"
+    if index >= len(devices):
+        names = ", ".join(each.record.device for each in devices)
+        raise UnavailableError(f"there is no {name}; Level Zero has {names}")
+    record = devices[index].record
+    if record.kind != "gpu":
+        what = "an Intel NPU" if record.kind == "npu" else f"of type {record.kind}"
+        raise UnavailableError(f"{name} ({record.name}) is {what}, which cannot run GPU kernels")
+    return devices[index]
+
+
 def _drivers(lib: Library) -> list[Any]:
     """Both ways to initialise, merged: zeInitDrivers hides old drivers; zeInit is deprecated."""
     pid, lock = _owners.setdefault(lib, (os.getpid(), threading.RLock()))
@@ -131,7 +151,7 @@ def _describe(lib: Library, driver: DriverInfo, device: Any) -> DeviceInfo:
     record = read_device(lib, device, driver)
     if record.kind != "gpu":
         return record
-    parts = handles(lib, "zeDeviceGetSubDevices", "ze_device_handle_t", device)
+    parts = handles(lib, "zeDeviceGetSubDevices", "ze_device_handle_t", device, optional=True)
     return replace(record, sub_devices=tuple(read_device(lib, part, driver) for part in parts))
 
 

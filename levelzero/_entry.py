@@ -6,9 +6,8 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from levelzero._discovery import Found, discover, resolve
+from levelzero._discovery import available, find_gpu, resolve
 from levelzero._records import DeviceInfo
-from npumat._errors import DeviceError, UnavailableError
 from npumat._library import Library
 from npumat.backend import Backend
 
@@ -17,24 +16,16 @@ def open_backend(target: str | None, *, library: Library | None = None, **option
     if target is not None and not target.isdecimal():
         raise ValueError(f"device must be levelzero or levelzero:N, not 'levelzero:{target}'")
     lib = resolve(library)
-    name = f"levelzero:{int(target or 0)}"
-    devices = {found.record.device: found for found in _discover(lib)}
-    if name not in devices:
-        raise UnavailableError(f"there is no {name}; Level Zero has {', '.join(devices)}")
-    driver, device, record = devices[name]
-    if record.kind != "gpu":
-        what = "an Intel NPU" if record.kind == "npu" else f"of type {record.kind}"
-        raise UnavailableError(f"{name} ({record.name}) is {what}, which cannot run GPU kernels")
+    gpu = find_gpu(lib, int(target or 0))
 
     from levelzero._backend import LevelZeroBackend
 
-    backend: Backend = LevelZeroBackend(lib, driver, device, record, **options)
-    return backend
+    return LevelZeroBackend(lib, gpu, **options)
 
 
 def survey(library: Library | None = None) -> list[dict[str, Any]]:
     lib = resolve(library)
-    return [{**as_json(found.record), "library": lib.path} for found in _discover(lib)]
+    return [{**as_json(found.record), "library": lib.path} for found in available(lib)]
 
 
 def as_json(record: DeviceInfo) -> dict[str, Any]:
@@ -45,11 +36,3 @@ def as_json(record: DeviceInfo) -> dict[str, Any]:
     facts["driver"]["api_version"] = "{}.{}".format(*record.driver.api_version)
     facts["sub_devices"] = [as_json(part) for part in record.sub_devices]
     return {"device": record.device, "backend": "levelzero", **facts}
-
-
-def _discover(lib: Library) -> list[Found]:
-    """A driver that cannot describe its devices has none that we could use."""
-    try:
-        return discover(lib)
-    except DeviceError as error:
-        raise UnavailableError(f"{lib.path} cannot list its devices: {error}") from error

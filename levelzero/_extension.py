@@ -50,9 +50,9 @@ _SPEC_1_17 = _Numbering(
 )
 
 
-def decode(words: Words, api_version: tuple[int, int]) -> tuple[DotProduct, DotProduct, DotProduct]:
+def decode(words: Words) -> tuple[DotProduct, DotProduct, DotProduct]:
     """DP4A, DPAS and BDPAS. The type fields of a path that is absent mean nothing."""
-    numbering = _numbering(words, api_version)
+    numbering = _numbering(words)
     caps = words.dp_caps
     dp4a = dpas = bdpas = absent("extension")
     if caps >> _DP4A & 1:
@@ -71,18 +71,18 @@ def unknown_capabilities(words: Words) -> int:
     return words.dp_caps >> _NAMED_CAPABILITIES << _NAMED_CAPABILITIES
 
 
-def _numbering(words: Words, api_version: tuple[int, int]) -> _Numbering:
+def _numbering(words: Words) -> _Numbering:
     """The bits moved between two headers while the extension stayed at version 1.0.
 
-    DP4A's own int8 bit tells which the driver was built with, and so does a scale bit that only
-    the newer one has. Failing both, the driver's API version does.
+    The newer is assumed, unless the driver set a bit that makes sense only in the older: DP4A's
+    int8, or BDPAS's one scale type. The API version is no guide: it lags behind a driver's header.
     """
     dp4a = words.dpv4_input_types if words.dp_caps >> _DP4A & 1 else 0
     bdpas = words.bdpas_input_types if _shape(words.dp_caps, _BDPAS_WIDTHS, _BDPAS_DEPTHS) else 0
     dp4a, bdpas = (0 if word == UNWRITTEN else word for word in (dp4a, bdpas))
     if dp4a >> 11 & 1 or _chosen(bdpas, _SPEC_1_17.scales):
         return _SPEC_1_17
-    return _SPEC_1_16 if dp4a >> 10 & 1 or api_version == (1, 16) else _SPEC_1_17
+    return _SPEC_1_16 if dp4a >> 10 & 1 or _chosen(bdpas, _SPEC_1_16.scales) else _SPEC_1_17
 
 
 _Sizes = tuple[int, ...] | None

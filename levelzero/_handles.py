@@ -5,29 +5,26 @@ They may be closed in any order, twice, or not at all: each keeps what it was ma
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from levelzero._capi import check, new_struct
-from levelzero._discovery import discover, resolve
+from levelzero._capi import call, check, new_struct
+from levelzero._discovery import Found, find_gpu, resolve
 from levelzero._spirv import read_interface
-from npumat._dtypes import Array
-from npumat._errors import DeviceError, UnavailableError
-from npumat._handles import Closing, Handle
+from npumat._dtypes import Array, as_dtype
+from npumat._errors import DeviceError
+from npumat._handles import Closing, Handle, expect, whole_number
 from npumat._library import Library
 
 #: Without a relaxed-limits descriptor and a build flag, kernels go wrong in larger buffers.
 LARGEST_ALLOCATION = 2**32 - 1
 _ALIGNMENT = 64
-
-
-def call(lib: Library, function: str, *arguments: Any) -> None:
-    check(function, getattr(lib, function)(*arguments))
+# Driver 22.43 claims SPIR-V 1.2, reads 1.4, and exits the process on 1.5.
+_ALWAYS_READ = (1, 4)
 
 
 def created(lib: Library, function: str, kind: str, *arguments: Any) -> Any:
@@ -44,111 +41,118 @@ def releaser(lib: Library, function: str, *first: Any) -> Callable[[Any], None]:
 class Owner(Closing):
     _handle: Handle[Any]
 
-    @property
-    def closed(self) -> bool:
-        return self._handle.closed
-
     def close(self) -> None:
         self._handle.close()
 
 
 class Context(Owner):
-    """A context for one device. `driver` and `device` are the C handles."""
+    """A context for the GPU that `probe` lists as levelzero:`device`.
 
-    def __init__(self, lib: Library, driver: Any, device: Any) -> None:
-        for name, value in (("driver", driver), ("device", device)):
-            kind = lib.ffi.typeof(f"ze_{name}_handle_t")
-            if not (isinstance(value, lib.ffi.CData) and lib.ffi.typeof(value) is kind and value):
-                raise TypeError(f"{name} must be a {kind.cname} that is not NULL, not {value!r}")
-        self.lib, self.device = lib, device
+    `lib` is `levelzero.load()` unless given.
+    """
+
+    __module__ = "levelzero"
+
+    def __init__(self, lib: Library | None = None, device: int = 0) -> None:
+        device = whole_number(device, "device")
+        lib = resolve(lib)
+        self._create(lib, find_gpu(lib, device))
+
+    @classmethod
+    def _of(cls, lib: Library, gpu: Found) -> Context:
+        context = cls.__new__(cls)
+        context._create(lib, gpu)
+        return context
+
+    def _create(self, lib: Library, gpu: Found) -> None:
+        self._lib, self._device, self._record = lib, gpu.device, gpu.record
         description = new_struct("ze_context_desc_t", "CONTEXT_DESC")
         self._handle = Handle(
             "Level Zero context",
-            lambda: created(lib, "zeContextCreate", "ze_context_handle_t", driver, description),
+            lambda: created(lib, "zeContextCreate", "ze_context_handle_t", gpu.driver, description),
             releaser(lib, "zeContextDestroy"),
         )
 
-    @classmethod
-    def open(cls, device: str = "levelzero:0", *, library: Library | None = None) -> Context:
-        """A context for the GPU that `probe` lists under this name."""
-        lib = resolve(library)
-        gpus = {each.record.device: each for each in discover(lib) if each.record.kind == "gpu"}
-        if device not in gpus:
-            raise UnavailableError(f"there is no GPU {device!r}; Level Zero has {list(gpus)}")
-        return cls(lib, gpus[device].driver, gpus[device].device)
 
-
-class Memory(Owner):
+class Buffer(Owner):
     """`nbytes` on the device or, with `host`, in host memory that the device can reach too."""
 
+    __module__ = "levelzero"
+
     def __init__(self, context: Context, nbytes: int, *, host: bool = False) -> None:
-        nbytes = operator.index(nbytes)
-        if not 0 < nbytes <= LARGEST_ALLOCATION:
-            raise ValueError(f"nbytes must be from 1 to {LARGEST_ALLOCATION}, not {nbytes}")
-        self.context, self.nbytes, self.host = context, nbytes, host
-        where = "host" if host else "device"
+        expect(context, Context, "context")
+        nbytes = whole_number(nbytes, "nbytes", 1, LARGEST_ALLOCATION)
+        self._context, self._nbytes, self._host = context, nbytes, host
+        lib, where = context._lib, "host" if host else "device"
         description = new_struct(f"ze_{where}_mem_alloc_desc_t", f"{where.upper()}_MEM_ALLOC_DESC")
-        request = (description, nbytes, _ALIGNMENT, *(() if host else (context.device,)))
+        request = (description, nbytes, _ALIGNMENT, *(() if host else (context._device,)))
         with context._handle.borrow() as owner:
             self._handle = Handle(
-                "Level Zero memory",
-                lambda: created(
-                    context.lib, f"zeMemAlloc{where.title()}", "void *", owner, *request
-                ),
-                releaser(context.lib, "zeMemFree", owner),
+                "Level Zero buffer",
+                lambda: created(lib, f"zeMemAlloc{where.title()}", "void *", owner, *request),
+                releaser(lib, "zeMemFree", owner),
                 [context._handle],
             )
 
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
     def at(self, offset: int) -> Place:
         """The same memory from byte `offset` on, for a copy or a kernel argument."""
-        if not 0 <= operator.index(offset) < self.nbytes:
-            raise ValueError(f"offset must be from 0 to {self.nbytes - 1}, not {offset}")
-        return Place(self, int(offset))
+        return Place(self, offset)
 
-    def array(self) -> Array:
-        """A uint8 view of host memory, which stays allocated for as long as the view lives."""
-        if not self.host:
+    def view(self, dtype: Any = np.uint8) -> Array:
+        """A writable array over a host buffer, which keeps it allocated."""
+        element = as_dtype(dtype, "dtype")
+        if element.hasobject or not element.itemsize:
+            raise TypeError(f"dtype must be a type of numbers, not {element}")
+        if not self._host:
             raise ValueError("device memory has no view; copy it, or allocate with host=True")
         with self._handle.borrow() as pointer:
-            buffer = self.context.lib.ffi.buffer(pointer, self.nbytes)
-            self._handle.keep_for(buffer)
-        return np.frombuffer(buffer, np.uint8)
+            raw = self._context._lib.ffi.buffer(pointer, self._nbytes)
+            self._handle.keep_for(raw)
+        return np.frombuffer(raw, element, self._nbytes // element.itemsize)
 
 
-class Place(NamedTuple):
-    memory: Memory
-    offset: int
+class Place:
+    """A buffer from some byte on."""
+
+    def __init__(self, buffer: Buffer, offset: int) -> None:
+        self._buffer = buffer
+        self._offset = whole_number(offset, "offset", 0, buffer.nbytes - 1)
 
 
 class Module(Owner):
     """SPIR-V, built for the context's device. A failure's DeviceError carries the build log."""
 
+    __module__ = "levelzero"
+
     def __init__(self, context: Context, spirv: bytes, flags: str = "") -> None:
-        spirv = bytes(memoryview(spirv))
+        expect(context, Context, "context")
+        expect(flags, str, "flags")
+        if not isinstance(spirv, bytes | bytearray | memoryview):
+            raise TypeError(f"spirv must be the bytes of a module, not {type(spirv).__name__}")
+        spirv = bytes(spirv)
         interface = read_interface(spirv)
-        lib = context.lib
-        if interface.version > (1, 5):  # older drivers exit the process on what they cannot read
-            _check_version(context, interface.version)
-        self.context = context
-        #: The types of each kernel's parameters.
-        self.kernels = interface.kernels
+        lib = context._lib
+        newest = max(context._record.spirv_version, _ALWAYS_READ)
+        if interface.version > newest:
+            versions = (*interface.version, *newest)
+            raise ValueError("spirv is version {}.{}; the device takes {}.{}".format(*versions))
+        self._context, self._kernels = context, interface.kernels
         with context._handle.borrow() as owner:
             self._handle = Handle(
                 "Level Zero module",
-                lambda: _build(lib, owner, context.device, spirv, flags),
+                lambda: _build(lib, owner, context._device, spirv, flags),
                 releaser(lib, "zeModuleDestroy"),
                 [context._handle],
             )
 
-
-def _check_version(context: Context, version: tuple[int, int]) -> None:
-    properties = new_struct("ze_device_module_properties_t", "DEVICE_MODULE_PROPERTIES")
-    call(context.lib, "zeDeviceGetModuleProperties", context.device, properties)
-    newest = divmod(properties.spirvVersionSupported, 1 << 16)
-    if version > newest:
-        raise ValueError(
-            "spirv is version {}.{}, but the device takes up to {}.{}".format(*version, *newest)
-        )
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """The names of its entry points."""
+        return tuple(self._kernels)
 
 
 def _build(lib: Library, context: Any, device: Any, spirv: bytes, flags: str) -> Any:
@@ -186,11 +190,14 @@ def _read_log(lib: Library, log: Any) -> str:
 class Kernel(Owner):
     """One entry point of a module."""
 
+    __module__ = "levelzero"
+
     def __init__(self, module: Module, name: str) -> None:
+        expect(module, Module, "module")
         if name not in module.kernels:
             raise ValueError(f"name must be one of {', '.join(module.kernels)}, not {name!r}")
-        self.context, self.name, self.parameters = module.context, name, module.kernels[name]
-        lib = self.context.lib
+        self._context, self._name, self._parameters = module._context, name, module._kernels[name]
+        lib = self._context._lib
         text = lib.ffi.new("char[]", name.encode())
         description = new_struct("ze_kernel_desc_t", "KERNEL_DESC", pKernelName=text)
         with module._handle.borrow() as owner:
@@ -207,11 +214,24 @@ class Kernel(Owner):
             self.close()
             raise
         size = (facts.requiredGroupSizeX, facts.requiredGroupSizeY, facts.requiredGroupSizeZ)
-        #: The group size that the kernel requires, or None.
-        self.group_size: tuple[int, int, int] | None = size if any(size) else None
-        #: What the compiler could not keep in registers.
-        self.spill_bytes: int = facts.spillMemSize
+        self._group_size = size if any(size) else None
+        self._spill_bytes: int = facts.spillMemSize
         # Arguments are state of the C kernel, from when they are set until it is launched.
         self._lock = threading.Lock()
         self._group_size_set: Sequence[int] = ()
         self._scalars_set: dict[int, bytes] = {}
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The type of each: "pointer", or a scalar such as "int32", which has no sign."""
+        return self._parameters
+
+    @property
+    def group_size(self) -> tuple[int, int, int] | None:
+        """The one that it requires, if any."""
+        return self._group_size
+
+    @property
+    def spill_bytes(self) -> int:
+        """What the compiler could not keep in registers."""
+        return self._spill_bytes

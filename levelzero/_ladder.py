@@ -6,19 +6,20 @@ In order: the dot-product extension, Intel's module properties, the IP version, 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from levelzero import _chips
 from levelzero._extension import Words, decode
 from levelzero._records import DotProduct, IpVersion
 
 _UNKNOWN = DotProduct(None, "none")
+_NAMES = ("DP4A", "DPAS", "BDPAS")
+_DETAILS = ("simd_widths", "depths", "row_counts", "input_types", "output_types", "scale_types")
 
 
 class Evidence(NamedTuple):
     """None stands for a query that the driver did not answer."""
 
-    api_version: tuple[int, int]
     extension: Words | None
     intel_dp4a: bool | None
     intel_dpas: bool | None
@@ -37,13 +38,22 @@ def judge(evidence: Evidence) -> Verdict:
     older = _without_extension(evidence)
     if evidence.extension is None:
         return older
-    paths = decode(evidence.extension, evidence.api_version)
-    notes = tuple(
-        _conflict(name, new, old)
-        for name, new, old in zip(("DP4A", "DPAS", "BDPAS"), paths, older[:3], strict=True)
-        if old.supported not in (None, new.supported)
-    )
-    return Verdict(*paths, notes)
+    paths, notes = [], []
+    for name, new, old in zip(_NAMES, decode(evidence.extension), older[:3], strict=True):
+        if old.supported not in (None, new.supported):
+            notes.append(_conflict(name, new, old))
+        gaps = _gaps(new, old)
+        if gaps:
+            notes.append(f"{name}: {', '.join(gaps)} from {old.details_source}, not the extension")
+        paths.append(replace(new, **gaps))
+    dp4a, dpas, bdpas = paths
+    return Verdict(dp4a, dpas, bdpas, tuple(notes))
+
+
+def _gaps(new: DotProduct, old: DotProduct) -> dict[str, Any]:
+    """The details that the extension left unsaid, and that an older source has."""
+    unsaid = [field for field in _DETAILS if old and getattr(new, field) is None]
+    return {field: known for field in unsaid if (known := getattr(old, field)) is not None}
 
 
 def _without_extension(evidence: Evidence) -> Verdict:

@@ -16,6 +16,10 @@ WORKSPACE = 2**27
 LEAST_ROWS = 8
 _MOST_COLUMNS = 2**20
 _SUM_BYTES = 4
+# Linux and Windows reset a GPU whose launch takes a few seconds. These many multiply-adds, without
+# and with DPAS, are under a second at 50 and at 1000 GFLOPS.
+_MOST_WORK = {False: 2**34, True: 2**38}
+_TILE = 64  # rows and columns: a smaller launch leaves part of a group idle
 
 
 class Plan(NamedTuple):
@@ -47,15 +51,21 @@ class Plan(NamedTuple):
         return self.c_offset(rows) + rows * self.columns * _SUM_BYTES
 
     def rows_at_once(self, room: int) -> int:
-        """The most rows whose workspace fits `room`, but at least LEAST_ROWS."""
+        """The most rows for one launch whose workspace fits `room`, but at least LEAST_ROWS."""
         each = line_bytes(self.program, self.k) + self.columns * _SUM_BYTES
-        return max((room - ALIGNMENT) // each // LEAST_ROWS, 1) * LEAST_ROWS
+        fitting = max((room - ALIGNMENT) // each // LEAST_ROWS, 1) * LEAST_ROWS
+        return min(fitting, _brief(self.program, self.k * self.columns))
+
+
+def _brief(program: Program, work_each: int) -> int:
+    """How many rows or columns keep a launch short, in whole tiles."""
+    return max(_MOST_WORK[bool(program.width)] // work_each // _TILE, 1) * _TILE
 
 
 def plan(program: Program, k: int, n: int, groups: int, largest: int) -> Plan:
     """The panels for a device whose buffers may have `largest` bytes."""
     unit = program.width or 1
-    found = Plan(program, k, n, groups, min(n, _MOST_COLUMNS))
+    found = Plan(program, k, n, groups, min(n, _MOST_COLUMNS, _brief(program, k * _TILE)))
     while max(found.panel_bytes(found.columns), found.workspace_bytes(LEAST_ROWS)) > largest:
         if found.columns <= unit:
             raise UnsupportedError(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from levelzero import _chips
-from levelzero._capi import check, get_ffi, new_struct
+from levelzero._capi import call, check, get_ffi, is_lacking, new_struct
 from levelzero._extension import UNWRITTEN, Words, unknown_capabilities
 from levelzero._ladder import Evidence, Verdict, judge
 from levelzero._records import DeviceInfo, DriverInfo, IpVersion
@@ -52,33 +53,48 @@ _CHAINED = {
 
 
 def fetch(
-    function: str, call: Callable[[Any, Any], int], kind: str, stype: int | None = None
+    function: str,
+    ask: Callable[[Any, Any], int],
+    kind: str,
+    stype: int | None = None,
+    *,
+    optional: bool = False,
 ) -> tuple[Any, int]:
-    """An array and its length from a function that first tells the count and then fills it."""
+    """An array and its length from a function that first tells the count and then fills it.
+
+    An `optional` function that the driver lacks gives no items.
+    """
     ffi = get_ffi()
     count = ffi.new("uint32_t *")
-    check(function, call(count, ffi.NULL))
+    status = ask(count, ffi.NULL)
+    if optional and is_lacking(status):
+        return ffi.new(f"{kind}[]", 0), 0
+    check(function, status)
     room = count[0] = min(count[0], _MOST_ITEMS)
     items = ffi.new(f"{kind}[]", room)
     if room:
         for item in items if stype is not None else ():
             item.stype = stype
-        check(function, call(count, items))
+        check(function, ask(count, items))
     return items, min(room, count[0])
 
 
-def handles(lib: Library, function: str, kind: str, *parent: Any) -> list[Any]:
+def handles(
+    lib: Library, function: str, kind: str, *parent: Any, optional: bool = False
+) -> list[Any]:
     """The handles that `function` enumerates."""
-    items, count = fetch(function, lambda *rest: getattr(lib, function)(*parent, *rest), kind)
+    items, count = fetch(
+        function, partial(getattr(lib, function), *parent), kind, optional=optional
+    )
     return list(items[0:count])
 
 
 def read_driver(lib: Library, driver: Any) -> tuple[DriverInfo, bytes]:
     """A driver's record, and its UUID."""
     api = lib.ffi.new("ze_api_version_t *")
-    check("zeDriverGetApiVersion", lib.zeDriverGetApiVersion(driver, api))
+    call(lib, "zeDriverGetApiVersion", driver, api)
     properties = new_struct("ze_driver_properties_t", "DRIVER_PROPERTIES")
-    check("zeDriverGetProperties", lib.zeDriverGetProperties(driver, properties))
+    call(lib, "zeDriverGetProperties", driver, properties)
     items, count = fetch(
         "zeDriverGetExtensionProperties",
         lambda *rest: lib.zeDriverGetExtensionProperties(driver, *rest),
@@ -152,7 +168,6 @@ def _evidence(lib: Library, handle: Any, driver: DriverInfo, intel: bool, flags:
     dp = _chained(lib, handle, driver, _INTEL_DP) if intel else None
     (ip,) = (_chained(lib, handle, driver, _IP_VERSION) if intel else None) or (0,)
     return Evidence(
-        api_version=driver.api_version,
         extension=Words(*words) if words else None,
         intel_dp4a=bool(dp[0] & lib.ZE_INTEL_DEVICE_MODULE_EXP_FLAG_DP4A) if dp else None,
         intel_dpas=bool(dp[0] & lib.ZE_INTEL_DEVICE_MODULE_EXP_FLAG_DPAS) if dp else None,
@@ -163,7 +178,7 @@ def _evidence(lib: Library, handle: Any, driver: DriverInfo, intel: bool, flags:
 
 def _query(lib: Library, function: str, handle: Any) -> Any:
     properties = new_struct(*_PARENTS[function])
-    check(function, getattr(lib, function)(handle, properties))
+    call(lib, function, handle, properties)
     return properties
 
 
@@ -190,6 +205,7 @@ def _memory_size(lib: Library, handle: Any) -> int:
         lambda *rest: lib.zeDeviceGetMemoryProperties(handle, *rest),
         "ze_device_memory_properties_t",
         lib.ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES,
+        optional=True,
     )
     return sum(item.totalSize for item in items[0:count])
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from levelzero._commands import CommandList
-from levelzero._handles import Context, Kernel, Memory, Module, Owner
+from levelzero._discovery import Found
+from levelzero._handles import Buffer, Context, Kernel, Module, Owner
 from levelzero._kernels import Program
 from npumat._dtypes import Array
 from npumat._errors import DeviceError, UnsupportedError
@@ -17,6 +18,8 @@ T = TypeVar("T", bound=Owner)
 
 #: The memory of a weight that was used once is kept for the next, up to this size.
 _LARGEST_SPARE = 2**26
+#: The xe driver never ends a kernel that hangs, and Ctrl-C is held back during a product.
+_WAIT_SECONDS = 60
 _PERMANENT = {
     "zeModuleCreate": (
         "DEPENDENCY_UNAVAILABLE",
@@ -35,19 +38,19 @@ _PERMANENT = {
 class Workspace(NamedTuple):
     """Where rows of A and C pass through. On an integrated GPU `device` is `host`."""
 
-    host: Memory
+    host: Buffer
     view: Array
-    device: Memory
+    device: Buffer
 
 
 class Session:
     """Everything is made on first use, so a failure leaves nothing half made."""
 
-    def __init__(self, lib: Library, driver: Any, device: Any, *, integrated: bool) -> None:
-        self._arguments = (lib, driver, device)
+    def __init__(self, lib: Library, gpu: Found) -> None:
+        self._gpu = gpu
         self._lib = lib
         #: How many allocations a workspace has.
-        self.copies = 1 if integrated else 2
+        self.copies = 1 if gpu.record.integrated else 2
         self._owned: dict[Owner, None] = {}  # oldest first
         self._context: Context | None = None
         self._commands: CommandList | None = None
@@ -55,7 +58,7 @@ class Session:
         self._refusals: dict[Program, str] = {}
         self.kernels: dict[str, Kernel] = {}
         self._workspace: Workspace | None = None
-        self._spare: Memory | None = None
+        self._spare: Buffer | None = None
         self.nbytes = 0
 
     @property
@@ -65,12 +68,12 @@ class Session:
     @property
     def context(self) -> Context:
         if self._context is None:
-            self._context = self._own(Context(*self._arguments))
+            self._context = self._own(Context._of(self._lib, self._gpu))
         return self._context
 
     def _own(self, made: T) -> T:
         self._owned[made] = None
-        self.nbytes += made.nbytes if isinstance(made, Memory) else 0
+        self.nbytes += made.nbytes if isinstance(made, Buffer) else 0
         return made
 
     def free(self, *owners: Owner) -> None:
@@ -78,14 +81,14 @@ class Session:
         with ExitStack() as stack:
             for owner in dict.fromkeys(owners):
                 del self._owned[owner]
-                self.nbytes -= owner.nbytes if isinstance(owner, Memory) else 0
+                self.nbytes -= owner.nbytes if isinstance(owner, Buffer) else 0
                 stack.push(owner)
 
     @contextmanager
     def commands(self) -> Iterator[CommandList]:
         """The command list, idle before and after the block."""
         if self._commands is None:
-            self._commands = self._own(CommandList(self.context))
+            self._commands = self._own(CommandList(self.context, timeout=_WAIT_SECONDS))
         commands = self._commands
         commands.synchronize()  # a call only if the last wait failed
         try:
@@ -122,13 +125,13 @@ class Session:
             return f"the driver has no compiler; install Intel's libigc ({error})"
         return f"the driver cannot build {program.name}: {error}"
 
-    def allocate(self, nbytes: int, *, reuse: bool = False) -> Memory:
+    def allocate(self, nbytes: int, *, reuse: bool = False) -> Buffer:
         if reuse and self._spare is not None and self._spare.nbytes >= nbytes:
             spare, self._spare = self._spare, None
             return spare
-        return self._own(Memory(self.context, nbytes))
+        return self._own(Buffer(self.context, nbytes))
 
-    def recycle(self, memory: Memory) -> None:
+    def recycle(self, memory: Buffer) -> None:
         """Free it, or keep it for `allocate(reuse=True)`."""
         spare = self._spare
         if memory.nbytes > _LARGEST_SPARE:
@@ -143,13 +146,13 @@ class Session:
         if self._workspace is None or self._workspace.host.nbytes < nbytes:
             self._drop_workspace()
             size = max(nbytes, min(1 << (nbytes - 1).bit_length(), room))
-            host = self._own(Memory(self.context, size, host=True))
+            host = self._own(Buffer(self.context, size, host=True))
             try:
                 device = host if self.copies == 1 else self.allocate(size)
             except DeviceError:
                 self.free(host)
                 raise
-            self._workspace = Workspace(host, host.array(), device)
+            self._workspace = Workspace(host, host.view(), device)
         return self._workspace
 
     def _drop_workspace(self) -> None:

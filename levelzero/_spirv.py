@@ -14,6 +14,7 @@ _HEADER_WORDS = 5
 _ENTRY_POINT, _TYPE_INT, _TYPE_FLOAT, _TYPE_POINTER = 15, 21, 22, 32
 _TYPE_FUNCTION, _FUNCTION, _FUNCTION_END = 33, 54, 56
 _GLOBAL_STORAGE = (0, 5)  # constant and global
+_MEMORY_MODEL, _OPENCL_64_BIT = 14, (2, 2)
 
 
 class Interface(NamedTuple):
@@ -28,6 +29,8 @@ def read_interface(spirv: bytes) -> Interface:
     words = struct.unpack_from(f"<{len(spirv) // 4}I", spirv)
     if len(spirv) % 4 or len(words) <= _HEADER_WORDS or words[0] != _MAGIC:
         raise ValueError("spirv is not a SPIR-V module")
+    if words[1] & ~0xFF00 != 1 << 16 or words[4]:
+        raise ValueError("spirv has a damaged header, or is not of version 1.x")
     try:
         kernels = _kernels(words)
     except (KeyError, IndexError):
@@ -52,6 +55,8 @@ def _kernels(words: tuple[int, ...]) -> dict[str, tuple[str, ...]]:
     types: dict[int, str] = {}
     signatures: dict[int, tuple[str, ...]] = {}
     for opcode, operands in _instructions(words):
+        if opcode == _MEMORY_MODEL and operands != _OPENCL_64_BIT:
+            raise ValueError("spirv must hold 64-bit OpenCL kernels, not shaders or 32-bit ones")
         if opcode == _ENTRY_POINT:
             text = b"".join(word.to_bytes(4, "little") for word in operands[2:])
             entries[text.partition(b"\0")[0].decode(errors="replace")] = operands[1]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from levelzero import _layouts
-from levelzero._handles import Memory
+from levelzero._handles import Buffer
 from levelzero._planning import Plan, int4_group
 from levelzero._session import Session, Workspace
 from npumat._dtypes import Array
@@ -20,7 +20,7 @@ from npumat.backend import Weight
 
 class _Panel(NamedTuple):
     columns: slice
-    memory: Memory
+    memory: Buffer
     #: Where the kernel's arrays start in it.
     offsets: tuple[int, ...]
 

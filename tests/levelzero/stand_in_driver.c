@@ -81,11 +81,6 @@ static ze_result_t device_get(ze_driver_handle_t driver, uint32_t *count, ze_dev
     return ZE_RESULT_SUCCESS;
 }
 
-static ze_result_t no_items(ze_device_handle_t device, uint32_t *count, void *items) {
-    *count = 0;
-    return ZE_RESULT_SUCCESS;
-}
-
 static ze_result_t device_properties(ze_device_handle_t device, ze_device_properties_t *out) {
     out->type = TYPE;
     out->vendorId = 0x8086;
@@ -129,14 +124,12 @@ TABLE(zeGetDriver) {
     return ZE_RESULT_SUCCESS;
 }
 
+/* Sub-devices and memories are left out: the probe must do without them. */
 TABLE(zeGetDevice) {
     table[0] = device_get;
-    table[1] = no_items; /* sub-devices */
     table[2] = device_properties;
     table[3] = compute_properties;
     table[4] = module_properties;
-    table[5] = no_items; /* queue groups */
-    table[6] = no_items; /* memories */
     return ZE_RESULT_SUCCESS;
 }
 

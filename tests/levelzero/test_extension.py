@@ -12,6 +12,7 @@ from tests.support import DATA
 ABI = json.loads((DATA / "levelzero" / "abi.json").read_text())
 INPUT_FLAGS = "ze_device_input_data_type_flag_t"
 HEADERS = {(1, 16): ABI["enums_spec_1_16"][INPUT_FLAGS], (1, 17): ABI["enums"][INPUT_FLAGS]}
+DP4A_INT8 = {(1, 16): 1 << 10, (1, 17): 1 << 11}
 NAMES = {
     "INT8": "int8",
     "INT4": "int4",
@@ -36,8 +37,8 @@ def caps(*endings):
 DP4A, DPAS, BDPAS = caps("DPA4_SIMD_ALL"), caps("DPAS_SIMD16"), caps("BDPAS_SIMD16")
 
 
-def read(dp_caps, api=(1, 17), **fields):
-    return decode(Words(dp_caps, *[0] * 6)._replace(**fields), api)
+def read(dp_caps, **fields):
+    return decode(Words(dp_caps, *[0] * 6)._replace(**fields))
 
 
 def test_each_capability_word_has_the_paths_of_the_specification():
@@ -77,7 +78,8 @@ def test_bdpas_has_its_own_shape():
     ("api", "name", "bit"), [(api, *flag) for api in HEADERS for flag in HEADERS[api].items()]
 )
 def test_each_input_bit_of_both_headers(api, name, bit):
-    _, dpas, bdpas = read(DPAS | BDPAS, api, dpas_input_types=bit, bdpas_input_types=bit)
+    fields = {"dpas_input_types": bit, "bdpas_input_types": bit}
+    _, dpas, bdpas = read(DP4A | DPAS | BDPAS, dpv4_input_types=DP4A_INT8[api], **fields)
     words = name.rpartition("INPUT_DATA_")[2].split("_")
     inputs = (NAMES[words[0]],) if words[0] in NAMES else ()
     scales = (words[1].lower(),) if words[0] == "SCALING" else ()
@@ -92,24 +94,25 @@ def test_each_output_bit():
 
 
 @pytest.mark.parametrize("word", [1 << 1, 1 << 10, 1 << 11, 1 << 1 | 1 << 11, 1 << 11 | 1 << 12])
-@pytest.mark.parametrize("api", HEADERS)
-def test_dp4a_takes_int8_under_any_of_its_bits(word, api):
-    dp4a = read(DP4A, api, dpv4_input_types=word)[0]
+def test_dp4a_takes_int8_under_any_of_its_bits(word):
+    dp4a = read(DP4A, dpv4_input_types=word)[0]
     assert (dp4a.input_types, dp4a.scale_types) == (("int8",), ())
 
 
 @pytest.mark.parametrize(
-    ("api", "dp4a", "bdpas", "inputs", "scales"),
+    ("dp4a", "bdpas", "inputs", "scales"),
     [
-        ((1, 17), 1 << 10, 1 << 11, (), ("uint8",)),
-        ((1, 16), 1 << 11, 1 << 10, ("float4_e3m0",), ()),
-        ((1, 16), 1 << 1, 1 << 12, (), ("uint8",)),
-        ((1, 16), UNWRITTEN, 1 << 11, (), ("uint8",)),
-        ((1, 15), 1 << 1, 1 << 10, ("float4_e3m0",), ()),
+        (1 << 10, 1 << 11, (), ("uint8",)),
+        (1 << 11, 1 << 10, ("float4_e3m0",), ()),
+        (1 << 1, 1 << 12, (), ("uint8",)),
+        (1 << 1, 1 << 11, (), ("uint8",)),
+        (UNWRITTEN, 1 << 11, (), ("uint8",)),
+        (1 << 1, 1 << 10, ("float4_e3m0",), ()),
+        (1 << 1, 1 << 11 | 1 << 12, ("int8",), ("uint8",)),
     ],
 )
-def test_the_bits_tell_the_numbering_before_the_api_version_does(api, dp4a, bdpas, inputs, scales):
-    path = read(DP4A | BDPAS, api, dpv4_input_types=dp4a, bdpas_input_types=bdpas)[2]
+def test_the_numbering_is_the_newer_unless_a_bit_shows_otherwise(dp4a, bdpas, inputs, scales):
+    path = read(DP4A | BDPAS, dpv4_input_types=dp4a, bdpas_input_types=bdpas)[2]
     assert (path.input_types, path.scale_types) == (inputs, scales)
 
 
@@ -119,7 +122,7 @@ def test_zero_and_none_are_empty(word):
 
 
 def test_unwritten_types_are_unknown():
-    path = decode(Words(BDPAS, *[UNWRITTEN] * 6), (1, 17))[2]
+    path = decode(Words(BDPAS, *[UNWRITTEN] * 6))[2]
     assert (path.input_types, path.output_types, path.scale_types) == (None, None, None)
     assert (path.supported, path.unknown_input_bits, path.unknown_output_bits) == (True, 0, 0)
 
@@ -129,7 +132,7 @@ def test_unknown_bits_are_kept_and_absent_paths_ignored(values):
     words = Words(*values)._replace(dpv4_input_types=1 << 11)
     words = words._replace(dp_caps=words.dp_caps | DP4A)
     assert unknown_capabilities(words) == words.dp_caps & ~0x1FF
-    for path, inputs, outputs in zip(decode(words, (1, 17)), words[1::2], words[2::2], strict=True):
+    for path, inputs, outputs in zip(decode(words), words[1::2], words[2::2], strict=True):
         kept = (inputs & ~0x7FFF, outputs & ~0xF) if path else (0, 0)
         assert (path.unknown_input_bits, path.unknown_output_bits) == kept
         assert path or (path.input_types, path.output_types, path.scale_types) == ((), (), ())

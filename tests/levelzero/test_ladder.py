@@ -10,6 +10,8 @@ import levelzero
 from emu._runtime import Refusal
 from levelzero._capi import HEADER
 from levelzero._queries import DOT_PRODUCT
+from levelzero._records import Answer
+from levelzero._selection import select
 from tests.levelzero.expected import EXPECTED, summary
 from tests.support import DATA
 
@@ -152,13 +154,13 @@ def test_an_old_driver_leaves_everything_unknown(case):
     (record,) = replay(case)
     assert supported(record) == (None, None, None)
     assert (record.driver.version, record.ip_version) == ("1.3.24595", None)
-    assert record.can_multiply("int8") == levelzero.Answer(None)
+    assert record.can_multiply("int8") == Answer(None)
 
 
 def test_the_module_flag_is_the_last_resort():
     (record,) = replay("dg2@22.43", module={"flags": 13})
     assert (supported(record), record.dp4a.source) == ((True, None, None), "module_flags")
-    assert record.can_multiply("int8", out="int32") == levelzero.Answer(True, "dp4a")
+    assert record.can_multiply("int8", out="int32") == Answer(True, "dp4a")
 
 
 def test_xe_lp_has_dp4a_although_old_drivers_clear_both_flags():
@@ -176,6 +178,20 @@ def test_a_future_gpu_has_what_the_driver_says_and_the_rest_is_unknown(ip, flags
     assert record.dpas.simd_widths == record.dpas.input_types == (None if flags & 2 else ())
     assert (record.ip_version, record.family) == ((*ip, 0), None)
     assert record.can_multiply("bfloat16").supported is None
+
+
+@pytest.mark.parametrize("release", range(6))
+def test_every_release_of_xe3_is_known(release):
+    (record,) = replay("ptl-h", ip_version={"ipVersion": 30 << 22 | release << 14})
+    assert (summary(record), record.notes) == ((True, 16, False), ())
+
+
+def test_what_the_extension_leaves_unsaid_comes_from_the_next_step():
+    words = {"dp_caps": 0x21, "dpas_input_types": 1 << 5}  # DP4A, depth 8, float16; no more
+    (record,) = replay("bmg-g21", [DOT_PRODUCT], dotproduct_ext=words)
+    assert (record.dpas.simd_widths, record.dpas.input_types) == ((16,), ("float16",))
+    assert "DPAS: simd_widths, row_counts, output_types from ip_version" in record.notes[1]
+    assert {program.type for program in select(record) if program.width} == {"float16"}
 
 
 @pytest.mark.parametrize(("case", "flags"), [("cri", 1), ("mtl-h", 3)])

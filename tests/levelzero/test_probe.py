@@ -10,9 +10,10 @@ import pytest
 import emu
 import levelzero
 import npumat as nm
-from levelzero import Answer, _entry
+from levelzero import _entry
 from levelzero._capi import new_struct
 from levelzero._discovery import discover
+from levelzero._records import Answer
 from tests.levelzero.expected import summary
 from tests.support import run_python
 
@@ -146,7 +147,7 @@ def test_bad_arguments_are_named():
     for value in (3, None):
         with pytest.raises(TypeError, match=r"^a must be"):
             record.can_multiply(value)
-    with pytest.raises(TypeError, match=r"^library must be"):
+    with pytest.raises(TypeError, match=r"^lib must be"):
         levelzero.probe("libze_loader.so.1")
     for options in ({"extension": "2"}, {"tiles": 0}, {"ip_version": (12, 300, 0)}):
         with pytest.raises(ValueError, match=f"^{next(iter(options))} must be"):

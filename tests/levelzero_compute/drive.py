@@ -17,14 +17,15 @@ import levelzero
 import npumat as nm
 from levelzero import _chips
 from levelzero._backend import LevelZeroBackend
+from levelzero._capi import call
 from levelzero._discovery import discover
-from levelzero._handles import call
+from levelzero._records import IpVersion
 from tests.levelzero_compute.cases import multiply, weight
 from tests.operands import random
 
 
 def native_binary(module):
-    lib, handle = module.context.lib, module._handle.value
+    lib, handle = module._context._lib, module._handle.value
     size = lib.ffi.new("size_t *")
     call(lib, "zeModuleGetNativeBinary", handle, size, lib.ffi.NULL)
     binary = lib.ffi.new("uint8_t[]", size[0])
@@ -46,12 +47,13 @@ def disassembly(ocloc, binary, device):
 
 def launch_everything(ocloc, ip_version):
     lib, report = levelzero.load(), {}
-    driver, device, record = discover(lib)[0]
+    gpu = discover(lib)[0]
+    record = gpu.record
     if ip_version:
-        ip_version = levelzero.IpVersion(*map(int, ip_version.split(".")))
+        ip_version = IpVersion(*map(int, ip_version.split(".")))
         _, dp4a, dpas, _ = _chips.generation(ip_version)
         record = replace(record, ip_version=ip_version, dp4a=dp4a, dpas=dpas)
-    backend = LevelZeroBackend(lib, driver, device, record)
+    backend = LevelZeroBackend(lib, gpu._replace(record=record))
     for mode, program in backend._programs.items():
         for m in (3, 40):
             multiply(backend, mode, random((m, 70), mode.a), weight(mode, 70, 45))

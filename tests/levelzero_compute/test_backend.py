@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import emu
 import levelzero
 import npumat as nm
-from levelzero import _planning
+from levelzero import _commands, _layouts, _planning
 from levelzero._backend import LevelZeroBackend
 from levelzero._discovery import discover
 from levelzero._kernels import PROGRAMS
@@ -34,10 +34,14 @@ def opened(chip, runtime=None, **options):
     assert runtime.report() == []
 
 
+def gpu_of(runtime, **changes):
+    gpu = discover(runtime.lib)[0]
+    return gpu._replace(record=replace(gpu.record, **changes))
+
+
 @contextlib.contextmanager
 def bare_backend(runtime, **changes):
-    driver, device, record = discover(runtime.lib)[0]
-    backend = LevelZeroBackend(runtime.lib, driver, device, replace(record, **changes))
+    backend = LevelZeroBackend(runtime.lib, gpu_of(runtime, **changes))
     yield backend
     backend.close()
     assert runtime.report() == []
@@ -202,6 +206,22 @@ def test_a_weight_of_over_4_gib_is_planned_in_panels():
     assert _planning.WORKSPACE / 2 < plan.workspace_bytes(rows) <= _planning.WORKSPACE
 
 
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
+@pytest.mark.parametrize(("k", "n"), [(4096, 4096), (16384, 200_001), (100, 10**7), (10**6, 999)])
+def test_no_launch_is_long_enough_for_the_system_to_reset_the_gpu(program, k, n):
+    plan = _planning.plan(program, k, n, 1, _planning.LARGEST_BUFFER)
+    rows = plan.rows_at_once(_planning.WORKSPACE)
+    assert rows * k * plan.columns <= (2**38 if program.width else 2**34)
+    assert rows >= 1024 or (k, n) != (4096, 4096)
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
+def test_the_driver_is_never_handed_the_callers_weight_which_may_be_a_mapped_file(program):
+    b = random((64, 32), program.type)
+    for laid in (b, np.asfortranarray(b)):
+        assert not np.shares_memory(_layouts.pack_b(program, laid).data, laid)
+
+
 def test_a_k_that_fits_no_buffer_is_refused_without_touching_the_device():
     b = np.broadcast_to(np.float16(1), (2**26, 2))
     with bare_backend(emu.runtime("bmg")) as backend:
@@ -297,10 +317,9 @@ def test_a_failure_of_each_call_in_turn(chip, version, name, fault):
             loaded.close()
 
     runtime = emu.runtime(chip, emu.Faults(version=version))
-    driver, device, record = discover(runtime.lib)[0]
-    record = replace(record, max_allocation=2400 if name == "dp4a_i8" else 2700, memory_size=2**30)
+    gpu = gpu_of(runtime, max_allocation=2400 if name == "dp4a_i8" else 2700, memory_size=2**30)
     for nth in range(1, 1000):
-        backend = LevelZeroBackend(runtime.lib, driver, device, record)
+        backend = LevelZeroBackend(runtime.lib, gpu)
         setattr(runtime.faults, fault, nth)
         errors = 0
         for step in (work, LevelZeroBackend.close):
@@ -326,6 +345,21 @@ def test_a_wait_that_keeps_failing_frees_nothing_that_the_gpu_may_use(monkeypatc
                 with pytest.raises(nm.DeviceError, match="DEVICE_LOST"):
                     nm.prepare(B, device=device)
         assert_right(nm.matmul(A, B, device=device), A, B)
+
+
+def test_a_gpu_that_hangs_is_waited_for_once_and_keeps_its_memory(monkeypatch):
+    runtime, limits = emu.runtime("bmg"), []
+    monkeypatch.setattr(_commands, "_abandoned", [])
+    with nm.device("emu:bmg", runtime=runtime) as device:
+        layer = nm.prepare(B, device=device)
+        runtime.lib.zeCommandListHostSynchronize = lambda _, limit: limits.append(limit) or 1
+        for _ in range(2):
+            with pytest.raises(nm.DeviceError, match="not finished within 60 s"):
+                layer(A)
+    assert limits[0] == 60 * 10**9
+    assert not any(limits[1:])
+    assert runtime.live()["device memory"] == 2
+    assert not runtime.misuse
 
 
 def test_flushed_subnormals_reach_the_result():

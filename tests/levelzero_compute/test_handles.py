@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import struct
 import threading
 
 import numpy as np
@@ -9,20 +10,21 @@ import pytest
 
 import emu
 import npumat as nm
-from levelzero import CommandList, Context, Kernel, Memory, Module
+from levelzero import Buffer, CommandList, Context, Kernel, Module
 from levelzero._kernels import FOLDER
 
 SPIRV = (FOLDER / "portable_f32.spv").read_bytes()
+OPENCL_MODEL, VULKAN_MODEL = (struct.pack("<3I", 0x3000E, *model) for model in [(2, 2), (0, 1)])
 X = np.arange(16, dtype=np.float32).reshape(4, 4)
 
 
 class Parts:
     def __init__(self, runtime):
-        self.context = Context.open(library=runtime.lib)
+        self.context = Context(runtime.lib)
         self.commands = CommandList(self.context)
         self.module = Module(self.context, SPIRV)
         self.kernel = Kernel(self.module, "portable_f32")
-        self.x, self.y = Memory(self.context, 64), Memory(self.context, 64)
+        self.x, self.y = Buffer(self.context, 64), Buffer(self.context, 64)
 
     def launch(self, **changes):
         arguments = {"a": self.x, "b": self.x, "c": self.y, "m": 4, "k": 4, "n": 4} | changes
@@ -74,8 +76,8 @@ def test_dropping_frees_everything(runtime):
 
 
 def test_a_view_outlives_its_memory_and_context(runtime):
-    with Context.open(library=runtime.lib) as context, Memory(context, 100, host=True) as memory:
-        view = memory.array()[10:]
+    with Context(runtime.lib) as context, Buffer(context, 100, host=True) as memory:
+        view = memory.view()[10:]
     view[:] = 1
     assert runtime.live() == {"context": 1, "host memory": 1}
     del view
@@ -95,7 +97,7 @@ def test_threads_share_a_kernel(parts):
     def work(size):
         x = X[:size, :size].copy()
         commands, out = CommandList(parts.context), np.zeros_like(x)
-        a, c = Memory(parts.context, 64), Memory(parts.context, 64)
+        a, c = Buffer(parts.context, 64), Buffer(parts.context, 64)
         for _ in range(30):
             commands.copy(a, x)
             commands.launch(parts.kernel, [a, a, c, size, size, size], [1])
@@ -112,32 +114,45 @@ def test_threads_share_a_kernel(parts):
 
 
 def foreign(parts):
-    return Memory(Context.open(library=parts.context.lib), 64)
+    return Buffer(Context(parts.context._lib), 64)
 
 
 REFUSED = {
     "not a SPIR-V module": lambda p: Module(p.context, b"\0" + SPIRV[1:]),
     "truncated or damaged": lambda p: Module(p.context, SPIRV[:4000]),
+    "damaged header": lambda p: Module(p.context, SPIRV[:4] + bytes(4) + SPIRV[8:]),
     "version 1.6": lambda p: Module(p.context, SPIRV[:5] + b"\6" + SPIRV[6:]),
     "name must be one of": lambda p: Kernel(p.module, "other"),
-    "nbytes must be": lambda p: Memory(p.context, 0),
-    "not 4294967296": lambda p: Memory(p.context, 2**32),
+    "nbytes must be": lambda p: Buffer(p.context, 0),
+    "not 4294967296": lambda p: Buffer(p.context, 2**32),
     "offset must be": lambda p: p.x.at(64),
-    "no view": lambda p: p.x.array(),
+    "no view": lambda p: p.x.view(),
     "cannot copy 64 bytes": lambda p: p.commands.copy(p.x.at(1), X),
     "cannot copy 65 bytes": lambda p: p.commands.copy(np.empty(99), p.x, 65),
     "overlap": lambda p: p.commands.copy(p.x.at(4), p.x, 8),
     "C-contiguous": lambda p: p.commands.copy(p.x, X.T),
     "read-only": lambda p: p.commands.copy(np.frombuffer(bytes(64)), p.x),
-    "source must be Memory or an array": lambda p: p.commands.copy(p.x, b"1234"),
+    "source must be a Buffer or an array": lambda p: p.commands.copy(p.x, b"1234"),
     "another context": lambda p: p.launch(a=foreign(p)),
     "takes 6 arguments": lambda p: p.launch(extra=1),
-    "must be Memory, not ndarray": lambda p: p.launch(a=X),
+    "must be a Buffer, not ndarray": lambda p: p.launch(a=X),
     "must be int32, not float": lambda p: p.launch(m=4.0),
     "must fit 32 bits": lambda p: p.launch(m=2**32),
     "group_count must be": lambda p: p.commands.launch(p.kernel, [], [0]),
     "group_size must be": lambda p: p.commands.launch(p.kernel, [], [1], [3]),
-    "driver must be": lambda p: Context(p.context.lib, None, p.context.device),
+    "lib must be": lambda p: Context("levelzero:0"),
+    "device must be": lambda p: Context(p.context._lib, -1),
+    "context must be": lambda p: Buffer(p.module, 64),
+    "context must be of type Context, not int": lambda p: CommandList(0),
+    "module must be": lambda p: Kernel(p.context, "portable_f32"),
+    "kernel must be": lambda p: p.commands.launch(p.module, [], [1]),
+    "arguments must be": lambda p: p.commands.launch(p.kernel, p.x, [1]),
+    "group_count must be a list": lambda p: p.commands.launch(p.kernel, [], 1),
+    "spirv must be the bytes": lambda p: Module(p.context, "kernel.spv"),
+    "flags must be": lambda p: Module(p.context, SPIRV, None),
+    "not shaders": lambda p: Module(p.context, SPIRV.replace(OPENCL_MODEL, VULKAN_MODEL)),
+    "timeout must be": lambda p: CommandList(p.context, timeout=-1),
+    "dtype must be": lambda p: Buffer(p.context, 64, host=True).view(object),
 }
 
 
@@ -150,9 +165,22 @@ def test_what_c_would_take_on_trust_is_refused(parts, message):
     assert np.array_equal(out, X @ X)
 
 
+def test_what_the_checks_rely_on_cannot_be_changed(parts):
+    for owner, name in [(parts.x, "nbytes"), (parts.kernel, "parameters")]:
+        with pytest.raises(AttributeError):
+            setattr(owner, name, 10**6)
+
+
+def test_spirv_that_would_make_an_old_driver_exit_is_refused(parts):
+    newer = SPIRV[:5] + b"\5" + SPIRV[6:]
+    assert Module(parts.context, newer).kernels == ("portable_f32", "portable_f32_rows")
+    with pytest.raises(ValueError, match=r"version 1\.5; the device takes 1\.4"):
+        Module(Context(emu.runtime("dg2", emu.Faults(version="22.43")).lib), newer)
+
+
 def test_an_absent_gpu(runtime):
     with pytest.raises(nm.UnavailableError, match=r"levelzero:3.*levelzero:0"):
-        Context.open("levelzero:3", library=runtime.lib)
+        Context(runtime.lib, 3)
 
 
 def test_a_failed_build_carries_its_log(parts):

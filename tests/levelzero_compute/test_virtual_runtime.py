@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import emu
-from levelzero import CommandList, Context, Kernel, Memory, Module
+from levelzero import Buffer, CommandList, Context, Kernel, Module
 from levelzero._capi import new_struct
 from levelzero._kernels import FOLDER
 
@@ -15,20 +15,20 @@ class Bench:
     def __init__(self, chip="bmg", name="portable_f16", group_size=(16, 16, 1)):
         self.runtime = emu.runtime(chip)
         self.lib, self.ffi = self.runtime.lib, self.runtime.ffi
-        context = Context.open(library=self.lib)
+        context = Context(self.lib)
         module = Module(context, (FOLDER / f"{name}.spv").read_bytes())
         self.owners = {
             "context": context,
             "module": module,
             "kernel": Kernel(module, name),
             "commands": CommandList(context),
-            "a": Memory(context, 512, host=True),
-            "c": Memory(context, 1024, host=True),
-            "device": Memory(context, 1024),
+            "a": Buffer(context, 512, host=True),
+            "c": Buffer(context, 1024, host=True),
+            "device": Buffer(context, 1024),
         }
         vars(self).update({key: owner._handle.value for key, owner in self.owners.items()})
-        self.a_view = self.owners["a"].array().view(np.float16)
-        self.c_view = self.owners["c"].array().view(np.float32)
+        self.a_view = self.owners["a"].view(np.float16)
+        self.c_view = self.owners["c"].view(np.float32)
         self.a_view[:] = 1
         self.no_events = (self.ffi.NULL, 0, self.ffi.NULL)
         for index, value in enumerate([self.a, self.a, self.c, 16, 16, 16]):
@@ -59,7 +59,7 @@ class Bench:
         desc = new_struct(
             "ze_module_desc_t", "MODULE_DESC", inputSize=len(spirv), pInputModule=code
         )
-        device, out = self.owners["context"].device, self.ffi.new("ze_module_handle_t *")
+        device, out = self.owners["context"]._device, self.ffi.new("ze_module_handle_t *")
         return self.lib.zeModuleCreate(self.context, device, desc, out, self.ffi.NULL)
 
     def shifted(self, pointer, offset):
