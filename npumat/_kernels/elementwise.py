@@ -23,7 +23,10 @@ def convert(x: Array, dtype: DType, out: Array | None = None) -> Array:
     if _convert_in_c(x, out) is None:
         with np.errstate(all="ignore"):
             twice = name_of(out.dtype) == "bfloat16" and x.dtype.kind in "fiu" and x.itemsize > 2
-            np.copyto(out, rounded_to_odd(x) if twice else x, casting="unsafe")
+            try:
+                np.copyto(out, rounded_to_odd(x) if twice else x, casting="unsafe")
+            except TypeError:  # older ml_dtypes lacks some casts between its own types
+                np.copyto(out, x.astype(_FLOAT32), casting="unsafe")
     return out
 
 
