@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -25,6 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     if not config.option.npumat_devices:
         config.option.npumat_devices = ["emu", *(f"emu:{chip}" for chip in emu.CHIPS)]
 
