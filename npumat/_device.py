@@ -16,7 +16,7 @@ from npumat._handles import Closing
 from npumat._kernels import describe
 from npumat._lowering.compute import reduced_form
 from npumat._lowering.forms import Form
-from npumat._lowering.routes import Need, Route, check_strategy, routes, strategy_refusal
+from npumat._lowering.routes import HALVES, Need, Route, check_strategy, routes, strategy_refusal
 from npumat._quant.formats import MX_FORMATS
 from npumat.backend import Backend, Mode
 
@@ -120,6 +120,9 @@ class Device(Closing):
             return refusal
         if need.strategy != "auto" and routes(need._replace(strategy="auto"), self._modes):
             return f'it has no strategy="{need.strategy}" for {types}; "auto" would work'
+        for half in HALVES:
+            if routes(need._replace(final=half), self._modes):
+                return f'it multiplies {types} only with out_dtype="{half}" and no bias'
         a, b = (reduced_form(form, "float16") for form in (need.a, need.b))
         if routes(Need(a, b, lossy=True), self._modes):
             return f'it cannot multiply {types} without loss; compute="float16" rounds the inputs'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from npumat._guard import Guard
 from npumat._quant import AffineArray, MXArray, quantize
 from npumat.backend import Mode
 
+_GROUP = 32
 _OWNERS = [0, 0, 2, 2, 2]  # of the rows of _grouped_case
 
 
@@ -23,9 +25,17 @@ def check_product(guard: Guard, mode: Mode, m: int, k: int, n: int) -> bool:
     """Whether the mode is exactly right on whole numbers, whose sums no order can change."""
     limit = 4 if mode.c in ("float16", "bfloat16") or k > 1024 else 128
     a, a_values = _operand(mode.a, m, k, limit, seed=1)
-    b, b_values = _operand(mode.b, n, k, limit, seed=2)
-    expected = (a_values @ b_values.T).astype(by_name(mode.c))
-    return bool(np.array_equal(multiply(guard, mode, a, b.T), expected))
+
+    def is_right(b: Any, b_values: Array) -> bool:
+        expected = (a_values @ b_values.T).astype(by_name(mode.c))
+        return bool(np.array_equal(multiply(guard, mode, a, b.T), expected))
+
+    if not is_right(*_operand(mode.b, n, k, limit, seed=2)):
+        return False
+    if mode.b.startswith("affine_") and k > _GROUP:
+        with suppress(UnsupportedError):  # a device need not take every form
+            return is_right(*_in_groups(mode.b, n, k, min(limit, 8)))
+    return True
 
 
 def multiply(guard: Guard, mode: Mode, a: Any, b: Any) -> Array:
@@ -64,6 +74,15 @@ def _operand(type_name: str, rows: int, k: int, limit: int, seed: int) -> tuple[
         dtype = by_name("int8" if type_name == "int4" else type_name)
         return values.astype(dtype), values.astype(np.float64)
     return quantized, quantized.dequantize().astype(np.float64)
+
+
+def _in_groups(type_name: str, rows: int, k: int, limit: int) -> tuple[AffineArray, Array]:
+    """An affine operand with groups and zero points, for which kernels have other paths."""
+    groups = -(-k // _GROUP)
+    scales = (2.0 ** pattern(rows, groups, 1, 3)).astype(np.float16)
+    codes, zeros = pattern(rows, k, limit, 4), pattern(rows, groups, limit, 5)
+    array = AffineArray(codes, scales, zeros, format=type_name[7:], axis=1, group_size=_GROUP)
+    return array, array.dequantize(np.float64)
 
 
 def _grouped_case(dtype: DType) -> tuple[Array, Array, Array, Array]:

@@ -20,7 +20,7 @@ from npumat.backend import Backend, Experts, Weight
 T = TypeVar("T")
 CLOSED = "the prepared weight is closed"
 _EXIT_WAIT_SECONDS = 10
-_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
 class Guard:
@@ -33,12 +33,12 @@ class Guard:
         self._open_door = backend.thread_safe
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._busy = False
+        self.busy = False
         self._shut = False
         self._live: set[Weight | Experts] = set()
         self._dropped: deque[Weight | Experts] = deque()
-        #: The ids of the Residents that are neither closed nor collected.
-        self.residents: set[int] = set()
+        #: A token for each Resident that is neither closed nor collected.
+        self.residents: set[object] = set()
 
     @property
     def inherited(self) -> bool:
@@ -52,9 +52,9 @@ class Guard:
         if self._pid != os.getpid():
             raise UnavailableError(forked_message(f"device {self.name}"))
         with self._lock, Uninterrupted():
-            if self._busy:
+            if self.busy:
                 raise Error(f"device {self.name} was called again from inside one of its calls")
-            self._busy = True
+            self.busy = True
             try:
                 self._check_open()
                 self._sweep()
@@ -79,11 +79,12 @@ class Guard:
 
         return self.call(adopt)
 
-    def release(self, loaded: Weight | Experts, *, wait: bool) -> None:
-        """Close a weight now if the backend is free, or with `wait` once it is; else soon."""
+    def release(self, loaded: Weight | Experts, token: object, wait: float) -> None:
+        """Close a weight if the backend is free within `wait` seconds, and else when it is."""
+        self.residents.discard(token)
         if not (self._open_door or self.inherited):
             self._dropped.append(loaded)
-            self._tidy(-1 if wait else 0)
+            self._tidy(wait)
 
     def close(self, wait: float = -1) -> None:
         """Refuse further calls, and free everything once the call in progress has ended."""
@@ -97,9 +98,9 @@ class Guard:
         if not self._lock.acquire(timeout=timeout):
             return
         try:
-            if not self._busy:  # else this is a finaliser or a signal handler, inside a call
+            if not self.busy:  # else this is a finaliser or a signal handler, inside a call
                 with Uninterrupted():
-                    self._busy = True
+                    self.busy = True
                     self._leave()
         finally:
             self._lock.release()
@@ -115,7 +116,7 @@ class Guard:
             if shutting:
                 _quietly(self.backend.close)
         finally:
-            self._busy = False
+            self.busy = False
 
     def _sweep(self) -> None:
         while self._dropped:
@@ -127,19 +128,23 @@ class Guard:
     def close_with(self, owner: object) -> None:
         """Close when `owner` is collected, or at exit."""
         weakref.finalize(owner, self.close).atexit = False
-        _guards.add(self)
+        guards.add(self)
         _watch_exit()
 
 
 class Resident:
     """A weight on a device. Dropping it frees it."""
 
-    __slots__ = ("_guard", "_loaded")
+    __slots__ = ("__weakref__", "_finalizer", "_guard", "_loaded", "_token")
 
     def __init__(self, guard: Guard, loaded: Weight | Experts) -> None:
         self._guard = guard
         self._loaded: Any = loaded
-        guard.residents.add(id(self))
+        self._token = object()
+        guard.residents.add(self._token)
+        # Unlike __del__, this leaves no code to run once closed, where Ctrl-C would be swallowed.
+        self._finalizer = weakref.finalize(self, guard.release, loaded, self._token, 0)
+        self._finalizer.atexit = False
 
     def multiply(self, a: Any, other: Any) -> Any:
         return self._guard.call(self._use, "multiply", a, other)
@@ -153,16 +158,11 @@ class Resident:
             raise ValueError(CLOSED)
         return getattr(loaded, method)(*arguments)
 
-    def close(self, wait: bool = True) -> None:
+    def close(self) -> None:
         with Uninterrupted():
             loaded, self._loaded = self._loaded, None  # first, so that no call starts on it
-            if loaded is not None:
-                self._guard.residents.discard(id(self))
-                self._guard.release(loaded, wait=wait)
-
-    def __del__(self) -> None:
-        if self._loaded is not None and not self._guard.closed:
-            self.close(wait=False)
+            if loaded is not None and self._finalizer.detach():
+                self._guard.release(loaded, self._token, -1)
 
 
 def _quietly(close: Callable[[], None]) -> None:
@@ -180,6 +180,6 @@ def _watch_exit() -> None:
 
 
 def _close_all() -> None:
-    for guard in list(_guards):
+    for guard in list(guards):
         if not guard.backend.thread_safe:
             guard.close(_EXIT_WAIT_SECONDS)

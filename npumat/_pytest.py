@@ -52,16 +52,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def npumat_device(request: pytest.FixtureRequest) -> Iterator[Device]:
     """Each chosen device in turn, newly opened. A test that leaks or misuses a handle fails."""
     import npumat
+    from npumat._leaks import watching
     from npumat._registry import open_new
 
     try:
         device = open_new(_resolved(request.param), {})
     except (npumat.UnavailableError, ValueError) as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    with device:
+    with device, watching() as leaks:
         _skip_unless_fit(request.node, device)
         yield device
-        if getattr(request.node, "_npumat_passed", False) and (problems := _problems(device)):
+        passed = getattr(request.node, "_npumat_passed", False)
+        if passed and (problems := leaks() + _report(device)):
             pytest.fail(f"on {device}: " + "; ".join(problems), pytrace=False)
 
 
@@ -114,18 +116,14 @@ def _lack(
     return f'cannot multiply {" x ".join(map(str, names))} with strategy="{strategy}"'
 
 
-def _problems(device: Device) -> list[str]:
-    """Close the device, and say what the test left behind."""
+def _report(device: Device) -> list[str]:
+    """Close the device, and give its virtual runtime's account of misuse and of what is left."""
     import emu
 
-    if device._guard.residents:
-        gc.collect()
-    count = len(device._guard.residents)
-    problems = [f"leak: {count} x prepared weight, neither closed nor dropped"] if count else []
     device.close()
-    if device.name.startswith("emu:"):
-        runtime = emu.runtime_of(device)
-        if runtime.live():
-            gc.collect()
-        problems += runtime.report()
-    return problems
+    if not device.name.startswith("emu:"):
+        return []
+    runtime = emu.runtime_of(device)
+    if runtime.live():
+        gc.collect()
+    return runtime.report()

@@ -140,7 +140,9 @@ def _requantized(sums: Array, scale: Array, zero_point: Array | None) -> Array:
     if not np.isfinite(sums).all():
         raise ValueError("the product has NaN or inf, which out_scale cannot turn into int8")
     with np.errstate(over="ignore"):
-        codes: Array = np.rint(sums.astype(np.float64) / scale)
+        codes = sums.astype(np.float64)
+        codes /= scale
+    np.rint(codes, out=codes)
     if zero_point is not None:
         codes += zero_point
     return codes.clip(-128, 127, out=codes)

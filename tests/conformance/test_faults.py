@@ -8,6 +8,7 @@ import pytest
 
 import emu
 import npumat as nm
+from tests.conformance.table import must_run
 from tests.operands import random
 
 A, B = random((3, 64), "float16"), random((64, 96), "float16", 1)
@@ -115,6 +116,8 @@ def test_a_fault_between_opening_and_closing(device, runtime, fault, request):
 
 
 def test_success_with_zeros_is_caught_at_first_use(device, runtime):
+    if not must_run(device, "float16"):
+        pytest.skip("it has no such product to check")
     runtime.faults.zeros = True
     with pytest.warns(RuntimeWarning, match="wrong numbers") as caught:
         plan = nm.explain(A, B, device=[device, "emu"])

@@ -124,7 +124,13 @@ def test_a_shape_too_large_is_refused_before_allocating():
 
 class Capsule:
     def __init__(self, x):
-        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+        self.x = x
+
+    def __dlpack__(self, **options):
+        return self.x.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.x.__dlpack_device__()
 
 
 def test_arrays_from_anywhere(tmp_path):

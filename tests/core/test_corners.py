@@ -37,6 +37,17 @@ def test_a_float64_result_has_all_of_its_bias(bias):
     assert nm.matmul(HALF, HALF, bias=bias, out_dtype="float64", device="emu").item() == 1 + bias
 
 
+def test_two_vectors_give_a_requantised_scalar():
+    y = nm.matmul(HALF[0], HALF[0], bias=4, out_scale=2.0, out_zero_point=1, device="emu")
+    assert (type(y), y) == (np.int8, 3)
+
+
+def test_one_of_ml_dtypes_types_widens_to_another():
+    a, b = ONE.astype(by_name("bfloat16")), (-7 * ONE).astype(by_name("int4"))
+    with nm.prepare(b, device="emu:bmg") as layer:
+        assert layer(a).item() == layer(ONE).item() == -7
+
+
 def test_wide_integers_by_bool_are_judged_by_its_range():
     assert nm.matmul(np.array([2**60]), np.array([True]), device="emu") == 2**60
 
@@ -94,6 +105,29 @@ def test_a_group_too_long_for_int32_is_cut_in_few_pieces():
     y = nm.matmul(np.full((1, 2 * size), 255, np.uint8), b, device=device)
     assert y.item() == pytest.approx(-3 * size * 255**2, rel=1e-6)
     assert toy.loads == 4
+
+
+class ForgetsZeroPoints(Toy):
+    def modes(self):
+        return [Mode("float16", "affine_int4", "float32")]
+
+    def load(self, mode, b, *, keep):
+        form = {"format": b.format, "axis": b.axis, "group_size": b.group_size}
+        return ToyWeight(self, nm.AffineArray(b.codes, b.scales, **form).dequantize())
+
+
+def test_the_first_use_check_reaches_groups_and_zero_points():
+    with pytest.warns(RuntimeWarning, match="wrong numbers"):
+        assert not nm.device(ForgetsZeroPoints()).supports("float16", "int4")
+
+
+def test_a_device_that_rounds_its_sums_names_the_out_dtype_that_it_needs():
+    toy = Toy()
+    toy.modes = lambda: [Mode("float16", "float16", "float16")]
+    device = nm.device(toy)
+    with pytest.raises(nm.UnsupportedError, match='out_dtype="float16"'):
+        nm.matmul(HALF, HALF, device=device)
+    assert nm.matmul(HALF, HALF, out_dtype="float16", device=device).item() == 1
 
 
 def test_explain_pairs_rows_with_matrices_as_matmul_does():

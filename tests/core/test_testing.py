@@ -24,6 +24,18 @@ def test_leaks_a_context(npumat_device):
     context, io = lib.ffi.new("rknn_matmul_ctx *"), lib.ffi.new("rknn_matmul_io_attr *")
     assert lib.rknn_matmul_create(context, info, io) == 0
 
+@pytest.mark.parametrize("npumat_device", ["emu"], indirect=True)
+class TestElsewhere:
+    def test_clean_by_name(self, npumat_device):
+        nm.matmul(A, A, device="emu:rk3566")  # which stays open, with its buffers
+
+    def test_leaks_by_name(self, npumat_device):
+        KEPT.extend(nm.prepare(A, device="emu:rk3566") for _ in range(2))
+
+    def test_leaks_an_object(self, npumat_device):
+        KEPT.append(rknpu.Npu(emu.runtime("rk3588").lib))
+        KEPT.append(KEPT[-1].context("int8_mm_int8_to_int32", (1, 64, 96)))
+
 @pytest.mark.npumat_requires(hardware=True)
 def test_hardware(npumat_device): ...
 
@@ -49,7 +61,8 @@ def run(pytester, monkeypatch):
 
 def test_devices_markers_and_leaks(run):
     result = run(SUITE)
-    result.assert_outcomes(passed=7, skipped=4, errors=3)
+    result.assert_outcomes(passed=10, skipped=4, errors=5)
+    result.stdout.fnmatch_lines(["on emu: leak: 2 x prepared weight*", "on emu: leak: *context*"])
     result.stdout.fnmatch_lines(["*float32?emu:rk3588? SKIP*", "*matrix_unit?emu? SKIP*"])
     result.stdout.fnmatch_lines(
         ["on emu: leak: 1 x prepared weight*", "on emu:rk3588: leak: 1 x *context*"]
@@ -58,7 +71,9 @@ def test_devices_markers_and_leaks(run):
 
 def test_the_option_chooses_and_an_absent_device_is_an_error(run, monkeypatch):
     monkeypatch.setenv("NPUMAT_RKNN_LIBRARY", "/none.so")
-    result = run(SUITE, "-k", "clean", "--npumat-device=emu:mtl,emu", "--npumat-device=rknpu")
+    result = run(
+        SUITE, "-k", "clean and not name", "--npumat-device=emu:mtl,emu", "--npumat-device=rknpu"
+    )
     result.assert_outcomes(passed=2, errors=1)
 
 

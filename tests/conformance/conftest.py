@@ -1,0 +1,19 @@
+import pytest
+
+import npumat as nm
+from tests.conformance.table import must_run
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item):
+    """Most tests take float16 products for granted. The table has devices that have none."""
+    outcome = yield
+    refused = outcome.excinfo and issubclass(outcome.excinfo[0], nm.UnsupportedError)
+    device = item.funcargs.get("device")
+    if (
+        refused
+        and device
+        and "cross_and_diag" not in item.nodeid
+        and not must_run(device, "float16")
+    ):
+        outcome.force_exception(pytest.skip.Exception(str(outcome.excinfo[1])))
