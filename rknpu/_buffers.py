@@ -17,9 +17,9 @@ import numpy as np
 
 from npumat._dtypes import Array, as_dtype
 from npumat._errors import DeviceError, UnavailableError
-from npumat._handles import Closing, Handle
+from npumat._handles import Closing, Handle, whole_number
 from rknpu._calls import FROM_DEVICE, MAX_BUFFER, TO_DEVICE
-from rknpu._discovery import Connection, integer
+from rknpu._discovery import Connection
 
 _DMA_BUF_IOCTL_SYNC = 0x40086200
 #: DMA_BUF_SYNC_RW with DMA_BUF_SYNC_END, and with DMA_BUF_SYNC_START.
@@ -41,6 +41,8 @@ class Buffer(Closing):
         self._context = npu.owner.value  # alive for as long as `handle`, whose parent it is
         self._handle = handle
         self._size = size
+        #: Shared by the buffers that are the same memory.
+        self._address = npu.calls.address(handle.value.virt_addr)
 
     @property
     def size(self) -> int:
@@ -60,17 +62,14 @@ class Buffer(Closing):
         element = as_dtype(dtype, "dtype")
         if element.hasobject or not element.itemsize:
             raise TypeError(f"dtype must be a type of numbers, not {element}")
-        offset = integer(offset, "offset", 0, self._size)
+        offset = whole_number(offset, "offset", 0, self._size)
         room = (self._size - offset) // element.itemsize
         given = [room if shape is None else shape] if not isinstance(shape, Sequence) else shape
-        lengths = [integer(length, "shape", 0, MAX_BUFFER) for length in given]
+        lengths = [whole_number(length, "shape", 0, MAX_BUFFER) for length in given]
         if prod(lengths) > room:
             raise ValueError(f"shape {shape} does not fit in {self._size - offset} bytes")
-        with self._handle.borrow() as memory:
-            raw = self._npu.calls.ffi.buffer(memory.virt_addr, self._size)
-            self._handle.keep_for(raw)
-        data = np.frombuffer(raw, np.uint8)[offset : offset + prod(lengths) * element.itemsize]
-        return data.view(element).reshape(lengths)
+        data = self._npu.calls.bytes_of(self._handle)[offset:]
+        return data[: prod(lengths) * element.itemsize].view(element).reshape(lengths)
 
     def sync_to_device(self) -> None:
         """Let the NPU see what the CPU wrote."""
@@ -110,7 +109,7 @@ def allocate(npu: Connection, size: int, cacheable: bool = True) -> Buffer:
 
 
 def import_buffer(npu: Connection, fd: int, size: int | None) -> Buffer:
-    fd = integer(fd, "fd", 0, MAX_BUFFER)
+    fd = whole_number(fd, "fd", 0, MAX_BUFFER)
     with npu.calls.turn():
         candidates = list(_allocated)
     for own in candidates:
@@ -118,7 +117,7 @@ def import_buffer(npu: Connection, fd: int, size: int | None) -> Buffer:
         if _is_behind(own, fd):
             if own._npu is not npu:
                 raise ValueError(f"fd {fd} is a buffer of another Npu; use that one for both")
-            length = integer(own.size if size is None else size, "size", 1, own.size)
+            length = whole_number(own.size if size is None else size, "size", 1, own.size)
             return Buffer(npu, npu.calls.window(npu.owner, own._handle, 0, length), length, False)
     return _import_foreign(npu, fd, size)
 
@@ -135,7 +134,9 @@ def _import_foreign(npu: Connection, fd: int, size: int | None) -> Buffer:
         available = os.fstat(fd).st_size or os.lseek(fd, 0, os.SEEK_END)
     except OSError as error:
         raise ValueError(f"fd {fd} is not a dma-buf: {error.strerror}") from None
-    length = integer(available if size is None else size, "size", 1, min(available, MAX_BUFFER))
+    length = whole_number(
+        available if size is None else size, "size", 1, min(available, MAX_BUFFER)
+    )
     ffi = npu.calls.ffi
 
     def attach() -> tuple[int, Any]:

@@ -9,8 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from npumat._dtypes import Array
 from npumat._errors import DeviceError
 from npumat._handles import Handle
+from npumat._interrupts import Uninterrupted
 from npumat._library import Library
 from rknpu._capi import check, failure
 
@@ -42,7 +46,8 @@ class Info(NamedTuple):
 class _Turnstile:
     """Lets one thread at a time create or destroy: doing so at once is blamed for kernel panics.
 
-    Finalisers run at any moment, so a release never waits. It is left to whoever is inside.
+    Finalisers run at any moment, so a release never waits. It is left to whoever is inside, and
+    stays in the queue until it has ended.
     """
 
     def __init__(self) -> None:
@@ -53,9 +58,16 @@ class _Turnstile:
     def turn(self) -> Iterator[None]:
         try:
             with self._lock:
+                self._work_off()
                 yield
         finally:
             self._drain()
+
+    def settle(self) -> None:
+        """Wait for the releases that were left to other threads."""
+        if self._waiting:
+            with self.turn():
+                pass
 
     def release(self, call: Callable[[], int]) -> int:
         """The status of `call`, or 0 if another thread will make it."""
@@ -67,10 +79,17 @@ class _Turnstile:
     def _drain(self) -> None:
         while self._waiting and self._lock.acquire(blocking=False):
             try:
-                if self._waiting:
-                    self._waiting.popleft()()
+                self._work_off()
             finally:
                 self._lock.release()
+
+    def _work_off(self) -> None:
+        while self._waiting:
+            with Uninterrupted():
+                try:
+                    self._waiting[0]()
+                finally:
+                    self._waiting.popleft()
 
 
 _turnstiles: dict[int, _Turnstile] = {}  # by process, as a fork may copy a held lock
@@ -138,6 +157,13 @@ class Calls:
         place = *mapping.value, size, 0
         return self._memory("window", [owner, mapping], 0, "rknn_create_mem_from_fd", *place)
 
+    def bytes_of(self, buffer: Handle[Any]) -> Array:
+        """A view that keeps the buffer allocated, as every view of it does."""
+        with buffer.borrow() as memory:
+            raw = self.ffi.buffer(memory.virt_addr, memory.size)
+            buffer.keep_for(raw)
+        return np.frombuffer(raw, np.uint8)
+
     def sync(self, context: int, memory: Any, direction: int) -> None:
         """Before 1.6.0 there is no such call, and binding and running do all the syncing."""
         if self.has_sync:
@@ -146,6 +172,10 @@ class Calls:
     def turn(self) -> AbstractContextManager[None]:
         """A `with` block in which no other thread creates or destroys anything."""
         return self._turnstile.turn()
+
+    def settle(self) -> None:
+        """Call before using a context: another thread may be destroying a window through it."""
+        self._turnstile.settle()
 
     def _describe(self, info: Info) -> Any:
         fields = dict(zip("MKN", info.shapes[0], strict=True))

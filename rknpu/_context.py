@@ -11,13 +11,13 @@ import numpy as np
 
 from npumat._dtypes import Array
 from npumat._errors import UnavailableError, UnsupportedError
-from npumat._handles import Closing, Handle
+from npumat._handles import Closing, Handle, expect, whole_number
 from rknpu import _layouts, _rules
 from rknpu._buffers import Buffer, allocate
 from rknpu._calls import FROM_DEVICE, PER_LAYER, TO_DEVICE, Info
 from rknpu._capi import check
 from rknpu._chips import TYPES
-from rknpu._discovery import Connection, integer
+from rknpu._discovery import Connection
 from rknpu._memory import close_all
 
 #: The NPU reads and writes 16 bytes at a time.
@@ -36,6 +36,11 @@ class _Binding(NamedTuple):
     buffer: Buffer
     offset: int
     window: Handle[Any]
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """What the library knows it by."""
+        return self.buffer._address, self.offset
 
 
 class Context(Closing):
@@ -78,7 +83,7 @@ class Context(Closing):
 
     def set_core_mask(self, mask: int) -> None:
         """Run on the core of this one bit, or with 0 on the least busy one."""
-        mask = integer(mask, "mask", 0, 0xFFFF)
+        mask = whole_number(mask, "mask", 0, 0xFFFF)
         _rules.check_core_mask(mask, self._npu.chip)
         with self._turn() as context:
             if self._npu.chip.cores > 1:  # with one core the call always fails
@@ -114,17 +119,21 @@ class Context(Closing):
 
         Binding B takes in its present contents: bind it again after writing to it through a view.
         """
-        if not isinstance(buffer, Buffer):
-            raise TypeError(f"buffer must be a rknpu.Buffer, not {type(buffer).__name__}")
+        expect(buffer, Buffer, "buffer")
         if buffer._npu is not self._npu:
             raise ValueError("buffer must come from the same Npu as the context")
-        offset = integer(offset, "offset", 0, buffer.size)
+        offset = whole_number(offset, "offset", 0, buffer.size)
         with self._turn() as context, buffer._handle.borrow():
             size = self._size(name)
             if offset % _ALIGNMENT or offset + size > buffer.size:
                 raise ValueError(
                     f"{name} needs {size} bytes at an offset that is a multiple of {_ALIGNMENT}; "
                     f"buffer has {buffer.size - offset} at offset {offset}"
+                )
+            if buffer._foreign and self._is_another_matrix(name, (buffer._address, offset)):
+                raise UnsupportedError(
+                    f"that part of the imported buffer is bound as another matrix than {name}, "
+                    "and the library would bind it as that again; use a second context"
                 )
             binding, key = self._binding_for(name, buffer, offset), self._key(name)
             unused = [binding, self._bindings.pop(key, binding)]
@@ -244,13 +253,17 @@ class Context(Closing):
         window = self._npu.calls.window(self._handle, buffer._handle, offset, size)
         return _Binding(buffer, offset, window)
 
+    def _is_another_matrix(self, name: str, place: tuple[int, int]) -> bool:
+        return any(key[0] != name and known.place == place for key, known in self._bindings.items())
+
     def _check_apart(self, a: _Binding, b: _Binding, c: _Binding) -> None:
         for name, other in ("A", a), ("B", b):
             gap = c.offset - other.offset
-            if other.buffer is c.buffer and -self._size("C") < gap < self._size(name):
+            if other.place[0] == c.place[0] and -self._size("C") < gap < self._size(name):
                 raise ValueError(f"C overlaps {name}")
 
     def _select(self, context: int) -> None:
+        self._npu.calls.settle()
         if self._selected != self._shape:
             self._selected = None
             shape = self._npu.calls.ffi.new("rknn_matmul_shape *", self._shape)
@@ -258,6 +271,10 @@ class Context(Closing):
             self._selected = self._shape
 
     def _set_io_mem(self, context: int, name: str, binding: _Binding) -> None:
+        if self._is_another_matrix(name, binding.place):
+            # Whatever the name, the library binds a place as the matrix that it first was, until
+            # any window on that place is destroyed.
+            self._npu.calls.window(self._handle, binding.buffer._handle, binding.offset, 1).close()
         self._select(context)
         with binding.window.borrow() as memory:
             if name == "B":

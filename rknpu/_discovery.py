@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from npumat._errors import DeviceError, UnavailableError
-from npumat._handles import Handle
+from npumat._handles import Handle, whole_number
 from npumat._library import Library
 from rknpu import _system
 from rknpu._calls import NATIVE, Calls, Info, Shape
@@ -32,18 +31,8 @@ class Connection(NamedTuple):
         return parse_version(self.runtime)
 
 
-def integer(value: Any, name: str, low: int, high: int) -> int:
-    """`value` as an int from `low` to `high`; errors name it."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    number = operator.index(value)
-    if not low <= number <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {number}")
-    return number
-
-
 def connect(library: Library | None, chip: str | None, iommu_domain: int) -> Connection:
-    domain = integer(iommu_domain, "iommu_domain", 0, DOMAINS - 1)
+    domain = whole_number(iommu_domain, "iommu_domain", 0, DOMAINS - 1)
     asked = None if chip is None else _chip(chip, "chip")
     calls = Calls(library or load(), domain)
     if asked is None and os.environ.get("NPUMAT_RKNN_CHIP"):
@@ -53,7 +42,10 @@ def connect(library: Library | None, chip: str | None, iommu_domain: int) -> Con
     owner, attrs = _first_context(calls)
     try:
         runtime, driver = _versions(calls, owner.value)
-        found = _identify(calls, Tile(*attrs[0].B.dims[2:4]), asked, parse_version(runtime))
+        version = parse_version(runtime)
+        if domain and version is not None and version < (2, 0, 0):
+            raise UnavailableError(f"iommu_domain needs runtime 2.0, and this is {runtime}")
+        found = _identify(calls, Tile(*attrs[0].B.dims[2:4]), asked, version)
     except BaseException:
         with suppress(DeviceError):
             owner.close()

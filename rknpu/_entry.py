@@ -7,9 +7,10 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from npumat._errors import DeviceError
+from npumat._handles import whole_number
 from npumat._library import Library
 from rknpu._chips import Chip
-from rknpu._discovery import connect, integer
+from rknpu._discovery import connect
 
 if TYPE_CHECKING:
     from npumat.backend import Backend
@@ -35,7 +36,7 @@ def open_backend(
             "its options are cores, iommu_domain, memory_limit and chip"
         )
     if memory_limit is not None:
-        memory_limit = integer(memory_limit, "memory_limit", _LEAST_MEMORY, 2**63 - 1)
+        memory_limit = whole_number(memory_limit, "memory_limit", _LEAST_MEMORY)
     npu = connect(library, chip, iommu_domain)
     try:
         from rknpu._backend import RknpuBackend
@@ -58,7 +59,7 @@ def _cores(cores: Iterable[int] | None, chip: Chip) -> tuple[int, ...]:
     if not isinstance(cores, Iterable) or isinstance(cores, (str, bytes)):
         raise TypeError(f"cores must be a list of core numbers such as [0, 1], not {cores!r}")
     name = f"cores of an {chip.name}"
-    chosen = tuple(integer(core, name, 0, chip.cores - 1) for core in cores)
+    chosen = tuple(whole_number(core, name, 0, chip.cores - 1) for core in cores)
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"cores must list at least one core, and each once, not {list(chosen)}")
     return chosen

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
-from weakref import WeakSet
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from npumat._errors import UnsupportedError
-from npumat._handles import Closing
+from npumat._handles import Closing, expect, whole_number
 from npumat._library import Library
 from rknpu._buffers import Buffer, allocate, import_buffer
 from rknpu._calls import (
@@ -23,9 +23,10 @@ from rknpu._calls import (
 )
 from rknpu._chips import TYPES
 from rknpu._context import Context
-from rknpu._discovery import connect, integer
+from rknpu._discovery import connect
 from rknpu._memory import close_all
 
+T = TypeVar("T", Buffer, Context)
 _TYPES = {type_.name.lower().removeprefix("rknn_"): code for code, type_ in TYPES.items()}
 _AC_LAYOUTS = {"normal": NORMAL, "native": NATIVE}
 _B_LAYOUTS = _AC_LAYOUTS | {"transposed": TRANSPOSED}
@@ -44,8 +45,10 @@ class Npu(Closing):
     def __init__(
         self, lib: Library | None = None, *, iommu_domain: int = 0, chip: str | None = None
     ) -> None:
+        if lib is not None:
+            expect(lib, Library, "lib")
         self._npu = connect(lib, chip, iommu_domain)
-        self._made: WeakSet[Any] = WeakSet()
+        self._made: WeakValueDictionary[int, Buffer | Context] = WeakValueDictionary()
 
     @property
     def chip(self) -> str:
@@ -84,31 +87,30 @@ class Npu(Closing):
             _choice(b_layout, "b_layout", _B_LAYOUTS),
             _choice(ac_layout, "ac_layout", _AC_LAYOUTS),
             _choice(b_quant, "b_quant", _QUANTS),
-            integer(group_size, "group_size", 0, 2**15 - 1),
+            whole_number(group_size, "group_size", 0, 2**15 - 1),
         )
         with self._npu.owner.borrow():
-            context = Context(self._npu, info)
-        self._made.add(context)
-        return context
+            return self._adopt(Context(self._npu, info))
 
     def allocate(self, size: int, *, cacheable: bool = True) -> Buffer:
         """`size` bytes of garbage. Memory that is not `cacheable` never needs flushing."""
-        size, npu = integer(size, "size", 1, MAX_BUFFER), self._npu
+        size, npu = whole_number(size, "size", 1, MAX_BUFFER), self._npu
         if not (cacheable or npu.calls.has_flags):
             raise UnsupportedError(f"cacheable=False needs runtime 2.0, and this is {npu.runtime}")
-        buffer = allocate(npu, size, cacheable)
-        self._made.add(buffer)
-        return buffer
+        return self._adopt(allocate(npu, size, cacheable))
 
     def import_fd(self, fd: int, size: int | None = None) -> Buffer:
         """The first `size` bytes, or all, of a dma-buf. `fd` stays the caller's to close."""
         with self._npu.owner.borrow():
-            buffer = import_buffer(self._npu, fd, size)
-        self._made.add(buffer)
-        return buffer
+            return self._adopt(import_buffer(self._npu, fd, size))
 
     def close(self) -> None:
-        close_all([*self._made, self._npu.owner])
+        made = [reference() for reference in self._made.valuerefs()]  # other threads may be adding
+        close_all([*filter(None, made), self._npu.owner])
+
+    def _adopt(self, made: T) -> T:
+        self._made[id(made)] = made
+        return made
 
     def __repr__(self) -> str:
         return f"<rknpu.Npu {self.chip}, domain {self._npu.calls.domain}>"
@@ -125,4 +127,6 @@ def _choice(value: Any, argument: str, options: Mapping[str, int]) -> int:
 def _shape(shape: Any) -> Shape:
     if not isinstance(shape, Sequence) or len(shape) != 3:
         raise TypeError(f"each of shapes must be (M, K, N), not {shape!r}")
-    return Shape(*(integer(x, name, 1, MAX_BUFFER) for x, name in zip(shape, "MKN", strict=True)))
+    return Shape(
+        *(whole_number(x, name, 1, MAX_BUFFER) for x, name in zip(shape, "MKN", strict=True))
+    )

@@ -38,18 +38,17 @@ def close_all(things: Iterable[Closable]) -> None:
 
 
 def forget_views(error: BaseException) -> None:
-    """Clear the locals of a traceback: a debugger would read views of freed memory in them."""
+    """Clear the locals of a traceback: views among them would keep device memory allocated."""
     traceback.clear_frames(error.__traceback__)
 
 
 class Memory:
-    """One buffer. Views of `bytes` do not keep it allocated, so holders drop them on close."""
+    """One buffer. Views of `bytes` keep it allocated, so holders drop them on close."""
 
     def __init__(self, npu: Connection, size: int, cacheable: bool) -> None:
         self.handle: Handle[Any] = npu.calls.buffer(npu.owner, size, cacheable)
         self.size = size
-        raw = npu.calls.ffi.buffer(self.handle.value.virt_addr, size)
-        self.bytes: Array = np.frombuffer(raw, np.uint8)
+        self.bytes = npu.calls.bytes_of(self.handle)
 
     def close(self) -> None:
         self.bytes = NO_BYTES
@@ -66,6 +65,7 @@ class Heap:
 
     @property
     def room(self) -> int:
+        self.npu.calls.settle()
         return self.limit - self.npu.calls.counts["bytes"]
 
     def allocate(self, size: int, cacheable: bool) -> Memory:

@@ -10,14 +10,16 @@ from npumat._errors import DeviceError, UnsupportedError
 from rknpu._discovery import Connection
 from rknpu._memory import Arenas, Closable, Heap, Memory, close_all
 from rknpu._plan import PAGE, Part, Plan, round_up
-from rknpu._stations import Block, Key, Station, fd_budget
+from rknpu._stations import Block, Key, Station
+from rknpu._system import spare_fds
 
 T = TypeVar("T")
 #: Bounds on the places that one-shot weights leave behind for the next of their shape.
 _SPARE_PLACES = 16
 _SPARE_BYTES = 128 << 20
-#: The share of the descriptors for contexts that no prepared weight uses.
-_IDLE_SHARE = 3
+#: The most descriptors in all contexts, and in those that no prepared weight uses.
+_MOST_FDS = 8192
+_IDLE_FDS = 256
 _SHORTAGES = (None, -4, -12)
 
 
@@ -175,16 +177,16 @@ class Resources:
     def _make_room(self, fds: int) -> None:
         """Idle contexts go first, the stalest of them first. Of the others the latest go first:
         a model uses its layers in rotation, so the stalest is the next one needed."""
-        budget, evictable = fd_budget(), self._evictable()
+        evictable = self._evictable()
         idle = [station for station in evictable if self._is_idle(station)]
         busy = [station for station in reversed(evictable) if station not in idle]
-        held = fds + sum(key.fds for key in self._stations)
-        held_idle = sum(station.key.fds for station in idle)
+        excess = fds - min(spare_fds(), _MOST_FDS - sum(key.fds for key in self._stations))
+        excess_idle = sum(station.key.fds for station in idle) - _IDLE_FDS
         evicted = []
         for station in idle + busy:
-            if held <= budget and held_idle <= budget // _IDLE_SHARE:
+            if excess <= 0 and excess_idle <= 0:
                 break
-            held, held_idle = held - station.key.fds, held_idle - station.key.fds
+            excess, excess_idle = excess - station.key.fds, excess_idle - station.key.fds
             evicted.append(station)
         close_all(self._remove(evicted))
 

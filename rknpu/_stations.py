@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,18 +16,6 @@ from rknpu._chips import nbytes
 from rknpu._discovery import Connection
 from rknpu._memory import NO_BYTES, Extent, Memory, close_all, forget_views
 from rknpu._plan import Part, Plan
-
-#: Of the usual 1024 descriptors, contexts leave this many to arenas and to the program.
-_RESERVED_FDS = 256
-_MOST_FDS = 768
-
-
-def fd_budget() -> int:
-    """How many file descriptors the contexts may hold."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if limit == resource.RLIM_INFINITY:
-        return _MOST_FDS
-    return min(_MOST_FDS, max(limit // 2, limit - _RESERVED_FDS))
 
 
 class Key(NamedTuple):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import resource
 from pathlib import Path
 
 from rknpu._chips import OLDEST_DRIVER, dotted, parse_version
@@ -22,6 +24,18 @@ def socs() -> list[str]:
         "sys/firmware/devicetree/base/compatible"
     )
     return [e.removeprefix("rockchip,") for e in entries.split("\0") if e.startswith("rockchip,")]
+
+
+def spare_fds() -> int:
+    """How many more descriptors may be opened, leaving an eighth of the limit to the program."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        limit = 2**20
+    try:
+        used = len(os.listdir("/dev/fd"))
+    except OSError as error:
+        used = limit if error.errno == errno.EMFILE else 0
+    return limit - limit // 8 - used
 
 
 def endangered_node() -> str | None:

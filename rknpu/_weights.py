@@ -58,6 +58,7 @@ class NpuWeight(Weight):
 
     def multiply(self, a: Array, out: Array) -> None:
         plan, resources = self._plan, self._resources
+        resources.npu.calls.settle()
         try:
             for start, stop, m in row_tiles(len(a), plan.rows):
                 resources.job += 1

@@ -43,7 +43,7 @@ class Context:
         self._source: tuple[Place, Array] | None = None
         self._selected = 0 if len(shapes) == 1 else None
         self._bound: dict[tuple[str, int | None], Place] = {}
-        self._seen: dict[tuple[int, int], Place] = {}
+        self._seen: dict[tuple[int, int], tuple[str, tuple[int, ...], Place]] = {}
         self._warned: set[str] = set()
 
     def warn(self, text: str | None) -> None:
@@ -63,12 +63,16 @@ class Context:
         role = self._roles.get(name)
         if role is None:
             self.warn(f"nothing is bound: {name!r} is none of {', '.join(self._roles)}")
-        elif role == "B" and self.mode.b_layout == NORMAL:
+            return
+        # The library trusts what it has seen at an address, even if that memory was freed since.
+        first_role, first_dims, first = self._seen.setdefault(key, (role, dims, place))
+        if first_role != role:
+            self.warn(f"memory that was {first_role} is bound as {first_role} again, not as {role}")
+            role, dims = first_role, first_dims
+        if role == "B" and self.mode.b_layout == NORMAL:
             self._convert(place, *dims)
         else:
             slot = self._slot(role)
-            # The library trusts an address that it has seen, even if that memory was freed since.
-            first = self._seen.setdefault(key, place)
             self._bound[slot] = place if first.buffer.alive else first
             if slot == ("B", None) and first.buffer.alive and place.holds(first.size):
                 self._driver.flush(place, first.size)

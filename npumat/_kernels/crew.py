@@ -56,13 +56,21 @@ class Crew:
         self._dismiss()
 
     def _run_in_python(self, lanes: list[list[Step]], out: Array, add: bool) -> Outcome:
-        results: SimpleQueue[Outcome | BaseException] = SimpleQueue()
-        job = deque(lanes), out, add, results
-        for _ in range(self._helpers(len(lanes) - 1)):
-            self._jobs.put(job)
-        _take_lanes(*job)
+        left = deque(lanes)
+        results: list[Outcome | BaseException] = []
+        job = left, out, add, results
+        shifts = [threading.Lock() for _ in range(self._helpers(len(lanes) - 1))]
+        try:
+            for shift in shifts:
+                self._jobs.put((shift, job))
+            _take_lanes(*job)
+            _wait(shifts)
+        except BaseException:  # from a signal handler; the caller may free what the lanes use
+            left.clear()
+            _wait(shifts)
+            raise
         failed, seconds = (0, 0), 0.0
-        for result in [results.get() for _ in lanes]:
+        for result in results:
             if isinstance(result, BaseException):
                 raise result
             failed, seconds = result[:2] if result[1] else failed, max(seconds, result[2])
@@ -80,22 +88,30 @@ class Crew:
 
 
 def _help(jobs: SimpleQueue[Any]) -> None:
-    while (job := jobs.get()) is not None:
-        _take_lanes(*job)
-        del job
+    while (work := jobs.get()) is not None:
+        with work[0]:
+            _take_lanes(*work[1])
+        del work
     jobs.put(None)
 
 
-def _take_lanes(lanes: deque[Any], out: Array, add: bool, results: SimpleQueue[Any]) -> None:
+def _wait(shifts: list[threading.Lock]) -> None:
+    """A helper holds its lock while it works. One that has yet to take it will find no lane."""
+    for shift in shifts:
+        with shift:
+            pass
+
+
+def _take_lanes(lanes: deque[Any], out: Array, add: bool, results: list[Any]) -> None:
     while True:
         try:
             lane = lanes.popleft()
         except IndexError:
             return
         try:
-            results.put(_run_lane(lane, out, add))
+            results.append(_run_lane(lane, out, add))
         except BaseException as error:
-            results.put(error)
+            results.append(error)
 
 
 def _run_lane(lane: list[Step], out: Array, add: bool) -> Outcome:

@@ -3,7 +3,9 @@
 import ctypes
 import itertools
 import os
+import signal
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -13,6 +15,7 @@ from npumat._kernels import layout
 from npumat._kernels.crew import Crew
 from npumat._kernels.loader import native
 from tests.operands import laid_out
+from tests.support import require
 
 pytestmark = pytest.mark.rig
 
@@ -120,8 +123,8 @@ def test_opposite_infinities_add_without_a_warning(isa):
     assert np.isnan(out).all()
 
 
-@pytest.mark.skipif(native("layout") is None, reason="the C kernels are not built")
 def test_the_c_kernels_refuse_what_would_overrun():
+    require(native("layout"), "the C kernels are not built")
     x, raw, out = np.zeros((32, 32), np.int8), np.zeros(1024, np.uint8), np.zeros((4, 8), np.int32)
     for message, call in [
         ("wrong size", lambda: layout.pack_b(x, raw[1:], 32, 32, (32, 32), False)),
@@ -162,6 +165,31 @@ def test_a_failure_ends_only_its_own_lane(isa):
     lanes = [[(fail.address, 0, 0), (note.address, 0, 0, 0)], [(note.address, 1, 2, 2**31)]]
     assert Crew().run(lanes, out, False)[:2] == (fail.address, -7)
     assert seen == [(1, 2, 2**31)]
+
+
+def test_an_exception_from_a_signal_handler_waits_for_every_lane(isa):
+    barrier, caller, ended = threading.Barrier(2), threading.get_ident(), []
+
+    def lane(_):
+        barrier.wait(60)
+        if threading.get_ident() != caller:
+            time.sleep(0.1)  # until the caller waits
+            signal.pthread_kill(caller, signal.SIGUSR1)
+            time.sleep(0.1)
+            ended.append(True)
+        return 0
+
+    def run():
+        Crew().run([[(callee.address, 0)]] * 2, np.zeros((1, 1), np.int32), False)
+        time.sleep(60)
+
+    callee, before = Callee(lane), signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+    try:
+        with pytest.raises(ZeroDivisionError):
+            run()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert ended
 
 
 def test_a_forked_child_does_without_the_threads(isa):

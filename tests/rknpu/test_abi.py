@@ -1,6 +1,7 @@
 """include/rknn_matmul_api.h against the figures of Rockchip's own headers."""
 
 import json
+import platform
 import shutil
 import subprocess
 
@@ -60,17 +61,19 @@ def test_cffi_on_armhf_has_a_narrow_context():
     assert (ffi.sizeof("rknn_matmul_ctx"), rknpu.ffi.sizeof("rknn_matmul_ctx")) == (4, 8)
 
 
-@pytest.mark.parametrize(
-    ("language", "options", "narrow"),
-    [("c", [], False), ("c++", [], False), ("c", ["-m32", "-malign-double"], True)],
-    ids=["c", "c++", "ilp32"],
-)
-def test_a_compiler_agrees(language, options, narrow):
-    """With -malign-double, i386 lays structs out as armhf does."""
+DIALECTS = {"c": ("c", []), "c++": ("c++", [])}
+if platform.machine() == "x86_64":
+    DIALECTS["ilp32"] = "c", ["-m32", "-malign-double"]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_compiler_agrees(dialect):
+    """With -malign-double, i386 lays structs out as armhf does. No 32-bit library is needed."""
     require(shutil.which("cc"), "there is no C compiler")
+    (language, options), narrow = DIALECTS[dialect], dialect == "ilp32"
     command = ["cc", "-x", language, "-fsyntax-only", "-ffreestanding", *options, "-"]
-    if subprocess.run(command, input="", text=True, capture_output=True).returncode:
-        pytest.skip(f"cc cannot do {language} {options}")
+    able = subprocess.run(command, input="", text=True, capture_output=True).returncode == 0
+    require(able, f"cc cannot do {language} {options}")
     facts = [f"{name} == {value}" for name, value in VALUES.items()]
     facts.append(f"sizeof(rknn_context) == {4 if narrow else 8}")
     for name, struct in (STRUCTS | (ABI["ilp32"]["structs"] if narrow else {})).items():

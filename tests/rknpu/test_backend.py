@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import os
 import resource
-import traceback
+import threading
 
 import numpy as np
 import pytest
@@ -173,7 +174,7 @@ def test_endless_new_shapes_stay_within_bounds():
 
 @pytest.mark.rig
 def test_more_shapes_than_descriptors_evict_few(rk3588, monkeypatch):
-    monkeypatch.setattr(_resources, "fd_budget", lambda: 9 * 6)
+    monkeypatch.setattr(_resources, "_MOST_FDS", 9 * 6)
     device, weights = rk3588.device(cores=[0]), [small((32 * n, 32)) for n in range(1, 9)]
     layers = [nm.prepare(b, device=device) for b in weights]
 
@@ -184,6 +185,46 @@ def test_more_shapes_than_descriptors_evict_few(rk3588, monkeypatch):
 
     rotate()
     assert 0 < changes(device, rotate)["contexts_created"] <= 3
+
+
+def test_two_devices_leave_descriptors_to_the_program():
+    limit = len(os.listdir("/dev/fd")) * 8 // 7 + 400
+    with Board("emu:rk3588") as one, Board("emu:rk3588") as other, descriptors(limit):
+        devices, layers = [one.device(), other.device()], []
+        for device, n in itertools.product(devices, range(2, 14)):
+            layers.append(nm.prepare(small((64 * n, 96)), device=device))
+            # One product's contexts are never evicted, nor its memory.
+            assert len(os.listdir("/dev/fd")) <= limit - limit // 8 + 36
+
+
+def test_a_higher_limit_holds_more_shapes():
+    with Board("emu:rk3588") as board, descriptors(len(os.listdir("/dev/fd")) + 2048):
+        device, weights = board.device(), [small((32 * n, 96)) for n in range(4, 38)]
+        layers = [nm.prepare(b, device=device) for b in weights]
+        used = changes(device, lambda: [f(b.T[:1]) for f, b in zip(layers, weights, strict=True)])
+        assert used["contexts_created"] == 0
+
+
+def test_a_release_that_was_left_to_another_thread_ends_before_the_next_run():
+    """It goes through the context that runs, and a context takes one thread at a time."""
+    with Board("emu:rk3566") as board:
+        device, b = board.device(), small((64, 64))
+        kept, closed = (nm.prepare(b, device=device) for _ in range(2))
+        inside = threading.Event()
+
+        def create_slowly():
+            with device._backend._npu.calls.turn():
+                inside.set()
+                threading.Event().wait(0.2)
+
+        thread = threading.Thread(target=create_slowly)
+        thread.start()
+        inside.wait()
+        board.runtime.trace.clear()
+        closed.close()
+        assert_exact(kept(b), b, b)
+        thread.join()
+        assert board.runtime.trace[0].function == "rknn_destroy_mem"
 
 
 def test_caches_give_way_when_descriptors_run_out():
@@ -293,15 +334,21 @@ def test_a_failed_run_names_its_function():
 
 
 @pytest.mark.parametrize("kernel", ["pack_a", "pack_b"])
-def test_a_traceback_holds_no_view_of_device_memory(monkeypatch, kernel):
+def test_a_view_keeps_device_memory_and_a_traceback_does_not(monkeypatch, kernel):
     def fail(_matrix, view, *_):
+        view[:] = 7
+        views.append(view)
         raise MemoryError
 
+    views = []
     with Board("emu:rk3588") as board:
         device = board.device()
         assert_multiplies(device, 1, 64, 64)
         monkeypatch.setattr(kernels, kernel, fail)
         with pytest.raises(MemoryError) as caught:
             assert_multiplies(device, 1, 64, 64)
-    frames = [frame for frame, _ in traceback.walk_tb(caught.tb)]
-    assert (frames[-1].f_code.co_name, dict(frames[-1].f_locals)) == ("fail", {})
+        device.close()
+        assert board.runtime.live()["buffer"] == 1
+        assert (views.pop() == 7).all()
+        assert caught.tb
+        assert not board.runtime.live()

@@ -57,6 +57,13 @@ def test_the_librarys_answers_suffice(chip):
     assert chip_of(chip) == chip
 
 
+def test_a_runtime_without_domains_refuses_one():
+    with Board("emu:rk3588", version="1.6.0") as board:
+        with pytest.raises(nm.UnavailableError, match=r"iommu_domain needs runtime 2\.0"):
+            board.npu(iommu_domain=1)
+        assert board.npu().chip == "rk3588"
+
+
 def test_names_settle_what_answers_cannot(system, monkeypatch):
     system.soc("rk3568j")
     assert chip_of("rk3568") == "rk3568"

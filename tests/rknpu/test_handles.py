@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import npumat as nm
+import rknpu
 from rknpu import _buffers
 from rknpu._chips import CHIPS, TYPES
 from rknpu._layouts import host_dtype
@@ -87,6 +88,29 @@ def test_views_and_offsets_in_one_buffer(board):
 
 
 @pytest.mark.rig
+def test_one_place_serves_as_one_matrix_and_then_another(board):
+    """The library would bind it as what it was first, and succeed."""
+    npu = board.npu()
+    context, buffers = npu.context(INT8, (1, 64, 64), SHAPE), [npu.allocate(4096) for _ in "ABC"]
+    for seed, order in enumerate(itertools.permutations(buffers)):
+        context.set_shape((1 + seed // 3 * 3, 64, 64))
+        for name, buffer in zip("ABC", order, strict=True):
+            context.bind(name, buffer)
+        assert_multiplies(context, seed)
+
+
+@pytest.mark.rig
+def test_a_matrix_times_itself(board):
+    npu, x = board.npu(), small((64, 64))
+    context, buffer = npu.context(INT8, (64, 64, 64), b_layout="transposed"), npu.allocate(4096)
+    buffer.view(np.int8, x.shape)[...] = x
+    context.bind("A", buffer)
+    context.bind("B", buffer)
+    context.run()
+    assert_exact(context.read(), x, x.T)
+
+
+@pytest.mark.rig
 def test_a_new_buffer_at_an_old_address_is_not_stale(board):
     npu = board.npu()
     context = npu.context(INT8, SHAPE)
@@ -123,6 +147,9 @@ def test_importing_one_of_the_npus_own_buffers_shares_it(board):
     with npu.import_fd(buffer.fd) as alias, npu.context(INT8, SHAPE) as context:
         context.bind("A", alias)
         a, _ = assert_multiplies(context)
+        context.bind("C", buffer)
+        with pytest.raises(ValueError, match="C overlaps A"):
+            context.run()
     assert np.array_equal(buffer.view(np.int8, a.shape), a)
     with pytest.raises(ValueError, match="another Npu"):
         board.npu().import_fd(buffer.fd)
@@ -138,6 +165,8 @@ def test_a_foreign_buffer_is_synced_through_the_kernel(monkeypatch):
         file.close()
         context.bind("A", buffer)
         context.bind("C", buffer, 4096)
+        with pytest.raises(nm.UnsupportedError, match="bound as another matrix"):
+            context.bind("A", buffer, 4096)
         a, b = assert_multiplies(context)
         assert_exact(np.frombuffer(theirs[4096:5120], np.int32).reshape(4, 64), a, b)
     assert [(request, flags[0]) for request, flags in requests] == [
@@ -303,6 +332,7 @@ def test_a_call_that_would_go_wrong_is_refused():
             ("does not fit", lambda: buffer.view(np.int32, 513)),
             ("numbers", lambda: buffer.view(object)),
             ("size", lambda: npu.allocate(0)),
+            ("lib must be", lambda: rknpu.Npu("rk3576")),
         ]:
             with pytest.raises((ValueError, TypeError, nm.UnsupportedError), match=message):
                 call()

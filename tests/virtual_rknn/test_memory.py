@@ -157,6 +157,23 @@ def test_a_context_trusts_an_address_that_it_has_seen(runtime):
     assert "another context" in runtime.misuse.pop()
 
 
+def test_a_place_is_bound_as_the_matrix_that_it_first_was(runtime):
+    """As librknnrt 2.3.2 does, until a window on that place is destroyed."""
+    matmul = Matmul(runtime)
+    first, second = matmul.mems["A"], matmul.mems["C"] = [matmul.allocate(4096) for _ in "AC"]
+    assert matmul.load().is_right()
+    matmul.mems |= {"A": second, "C": first}
+    assert not matmul.load("AC").is_right()
+    assert [text.split(": ")[1] for text in runtime.misuse] == [
+        "memory that was C is bound as C again, not as A",
+        "memory that was A is bound as A again, not as C",
+    ]
+    runtime.misuse.clear()
+    for mem in first, second:
+        assert runtime.lib.rknn_destroy_mem(matmul.ctx, matmul.window(mem, 0, 1)) == 0
+    assert matmul.load("AC").is_right()
+
+
 def test_lifetimes(runtime, matmul):
     lib, ctx, (a, b, _) = runtime.lib, matmul.ctx, matmul.mems.values()
     assert lib.rknn_destroy_mem(ctx, a) == 0
