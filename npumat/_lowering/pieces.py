@@ -79,9 +79,19 @@ def _codes(x: Matrix, target: str, runs: list[slice]) -> list[Piece]:
             zeros = x.zero_points[:, group].astype(np.int16)
             if target not in (x.format, "int4"):  # the wider type has room for code - zero
                 part, zeros = part - zeros[:, None], None
+        scales = x.scales[:, group]
+        if target == "bfloat16":
+            part, scales = _at_true_size(part, scales)
         part = convert(part, by_name("int8" if target == "int4" else target))
-        pieces.append(Piece(part, run.start, tame(x.scales[:, group]), zeros))
+        pieces.append(Piece(part, run.start, tame(scales), zeros))
     return pieces
+
+
+def _at_true_size(codes: Array, scales: Array) -> tuple[Array, Array]:
+    """Move each scale's power of two into the codes, or bfloat16 sums could overflow needlessly."""
+    scales = scales.astype(np.float32)
+    powers = np.ldexp(np.float32(1), (np.frexp(scales)[1] - 1).clip(-100, 100))
+    return codes * powers[:, None], scales / powers
 
 
 def _signed(x: Array) -> tuple[Array, Array | None]:

@@ -62,6 +62,8 @@ def _terms(values: Array, dtype: DType, exact: bool) -> Iterator[tuple[Array, Ar
     while True:
         with np.errstate(all="ignore"):
             exponents = np.frexp(np.abs(rest).max(axis=1))[1] - 15  # the peak lands under 2^15
+            if dtype != np.float16:  # bfloat16 has the range, and larger terms could overflow sums
+                exponents[:] = 0
             scales = np.ldexp(np.float32(1), exponents.clip(-126, 126))[:, None]
             matrix = convert(values / scales, dtype)
             rest = values = np.where(finite, rest - convert(matrix, _FLOAT32) * scales, 0)

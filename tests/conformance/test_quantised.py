@@ -77,6 +77,16 @@ def test_wider_activations(device, dtype, row):
             assert_product(nm.matmul(x, w, device=device), x, w)
 
 
+@pytest.mark.parametrize(
+    "scheme", [{"format": "int8"}, {"format": "int8", "group_size": 32}, {"format": MX[0]}]
+)
+def test_huge_bfloat16_activations_do_not_overflow_on_the_way(device, scheme):
+    x = (random((3, 96), "float32") * np.float32(1e37)).astype(by_name("bfloat16"))
+    w = nm.quantize(random((96, 8), "float32", 1) / 1000, axis=0, **scheme)
+    with refusable(device, "bfloat16"):
+        assert_product(nm.matmul(x, w, device=device), x, w)
+
+
 @rig
 def test_golden_awq_and_gptq(device):
     for case in golden.cases("int4", layout="awq_gemm") + golden.cases("int4", layout="gptq"):
