@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ascend._capi import get_ffi as _get_ffi
-from ascend._context import Context
 from ascend._executors import Executor
+from ascend._handles import Context
 from ascend._loading import load
 from ascend._memory import Buffer, Tensor
 from ascend._streams import Stream

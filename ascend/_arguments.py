@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ascend._capi import HEADER, call, make
-from ascend._context import Session, expect
+from ascend._handles import Session
 from ascend._memory import Tensor, acl_type, layout
+from npumat._handles import expect
 from npumat._library import Library, prototypes
 
 # The header's `const` does not tell outputs from inputs, but its names do.

@@ -11,8 +11,8 @@ from ascend import _grouped
 from ascend._capi import call
 from ascend._card import Card
 from ascend._chips import Chip
-from ascend._context import Context, OverLimitError
 from ascend._cross import cross
+from ascend._handles import Context, OverLimitError
 from ascend._matrix_diag import matrix_diag
 from ascend._modes import modes_of
 from ascend._quantized import Int4Weight, MXWeight

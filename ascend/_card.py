@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ascend._chips import Chip
-from ascend._context import Context, OverLimitError
 from ascend._executors import Executor
+from ascend._handles import Context, OverLimitError
 from ascend._memory import Buffer, Tensor, layout
 from ascend._streams import Stream
 from npumat._dtypes import Array, name_of

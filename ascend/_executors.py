@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from ascend._arguments import Arguments, GroupList, parameters
 from ascend._capi import call
-from ascend._context import Context, Session, expect
+from ascend._handles import Context, Session
 from npumat._errors import DeviceError
-from npumat._handles import Closing
+from npumat._handles import Closing, expect
 from npumat._library import Library
 
 _WORKS_IN_FIRST_PHASE = "aclnnConvertWeightToINT4Pack"

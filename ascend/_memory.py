@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ascend._capi import call
-from ascend._context import Context, expect, whole_number
+from ascend._handles import Context
 from npumat._dtypes import Array, as_dtype, by_name, name_of
-from npumat._handles import Closing
+from npumat._handles import Closing, expect, whole_number
 from npumat._library import Library
 
 #: By the name that NumPy or ml_dtypes gives a type: its aclDataType and its bits.

@@ -10,11 +10,11 @@ from typing import Any
 
 from ascend._arguments import Arguments
 from ascend._capi import call
-from ascend._context import Context, Session, expect
 from ascend._executors import Executor
+from ascend._handles import Context, Session
 from ascend._memory import Buffer
 from npumat._errors import DeviceError
-from npumat._handles import Closing
+from npumat._handles import Closing, expect
 
 
 class Stream(Closing):

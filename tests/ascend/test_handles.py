@@ -141,7 +141,7 @@ def test_an_error_carries_canns_own_message(context, runtime, monkeypatch):
             "str",
         ),
         (lambda c: Tensor.empty(c, (0, 2**62, 4), "int8"), ValueError, "too large"),
-        (lambda c: Context(None), TypeError, "lib"),
+        (lambda c: Context(0), TypeError, "lib"),
         (lambda c: Buffer(None, 1), TypeError, "context"),
         (lambda c: Stream(None), TypeError, "context"),
         (lambda c: Tensor(A, (1,), "int8"), TypeError, "buffer"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,8 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ascend._capi import call, check, start
+from ascend._loading import load
 from npumat._errors import DeviceError, UnavailableError, UnsupportedError
-from npumat._handles import Closing, Handle
+from npumat._handles import Closing, Handle, expect, whole_number
 from npumat._library import Library
 
 if TYPE_CHECKING:
@@ -32,7 +32,10 @@ class Context(Closing):
 
     __module__ = "ascend"
 
-    def __init__(self, lib: Library, device: int = 0, *, memory_limit: int | None = None) -> None:
+    def __init__(
+        self, lib: Library | None = None, device: int = 0, *, memory_limit: int | None = None
+    ) -> None:
+        lib = load() if lib is None else lib
         expect(lib, Library, "lib")
         device = whole_number(device, "device")
         if memory_limit is not None:
@@ -141,19 +144,6 @@ class Session:
 
 class OverLimitError(UnsupportedError):
     """An allocation would pass `memory_limit`."""
-
-
-def expect(value: Any, kind: type, name: str) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
-
-
-def whole_number(value: Any, name: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= value < 2**63:
-        raise ValueError(f"{name} must be from {least} to 2**63 - 1, not {value}")
-    return operator.index(value)
 
 
 def _acquire(lib: Library, device: int, memory_limit: int | None) -> Session:
