@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import logging
 import os
 import random as chance
 import sys
@@ -92,6 +93,7 @@ def main():
     parser.add_argument("--calls", type=int, default=100_000)
     parser.add_argument("--device", default=DEVICES)
     args = parser.parse_args()
+    logging.getLogger("npumat").setLevel(logging.ERROR)  # injected faults hit frees too
     loads, readings = [Workload(name) for name in args.device.split(",")], []
     for tenth in range(1, 11):
         for step in range(args.calls // 10):

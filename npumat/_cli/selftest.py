@@ -68,7 +68,7 @@ def _test(name: str, timeout: float) -> dict[str, Any]:
     results: list[dict[str, Any]] = []
     while True:
         outcome = child.call(run_checks, name, len(results), timeout=timeout)
-        head = outcome.values[0] if outcome.values else {"unavailable": outcome.failure}
+        head: dict[str, Any] = next(iter(outcome.values), {"unavailable": outcome.failure})
         if "unavailable" in head:
             return {"device": name, "passed": False, "error": head["unavailable"], "checks": []}
         results += outcome.values[1:]

@@ -55,7 +55,8 @@ def _weight(b: Array, kind: str) -> Any:
 
 def _best(call: Callable[[], object], device: npumat.Device | None) -> tuple[float, Row]:
     """The seconds a call in the quickest round, with its phases if the device counts them."""
-    rounds, began = [], time.perf_counter()
+    rounds: list[tuple[float, Row]] = []
+    began = time.perf_counter()
     while len(rounds) < _ROUNDS and time.perf_counter() - began < _PATIENCE_SECONDS:
         before = device.stats() if device else {}
         calls, start = 0, time.perf_counter()
