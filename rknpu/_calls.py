@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +11,8 @@ import numpy as np
 from npumat._dtypes import Array
 from npumat._errors import DeviceError
 from npumat._handles import Handle
-from npumat._interrupts import Uninterrupted
 from npumat._library import Library
+from rknpu import _turnstile
 from rknpu._capi import check, failure
 
 NORMAL, NATIVE, TRANSPOSED = 0, 1, 2
@@ -43,58 +40,6 @@ class Info(NamedTuple):
     group_size: int = 0
 
 
-class _Turnstile:
-    """Lets one thread at a time create or destroy: doing so at once is blamed for kernel panics.
-
-    Finalisers run at any moment, so a release never waits. It is left to whoever is inside, and
-    stays in the queue until it has ended.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._waiting: deque[Callable[[], None]] = deque()
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                self._work_off()
-                yield
-        finally:
-            self._drain()
-
-    def settle(self) -> None:
-        """Wait for the releases that were left to other threads."""
-        if self._waiting:
-            with self.turn():
-                pass
-
-    def release(self, call: Callable[[], int]) -> int:
-        """The status of `call`, or 0 if another thread will make it."""
-        codes = []
-        self._waiting.append(lambda: codes.append(call()))
-        self._drain()
-        return codes[0] if codes else 0
-
-    def _drain(self) -> None:
-        while self._waiting and self._lock.acquire(blocking=False):
-            try:
-                self._work_off()
-            finally:
-                self._lock.release()
-
-    def _work_off(self) -> None:
-        while self._waiting:
-            with Uninterrupted():
-                try:
-                    self._waiting[0]()
-                finally:
-                    self._waiting.popleft()
-
-
-_turnstiles: dict[int, _Turnstile] = {}  # by process, as a fork may copy a held lock
-
-
 class Calls:
     """One library and one IOMMU domain, with a count of what is alive in them."""
 
@@ -107,7 +52,7 @@ class Calls:
         self.has_flags = hasattr(lib, "rknn_create_mem2")
         names = ("rknn_matmul_create_dynamic_shape", "rknn_matmul_create_dyn_shape")
         self.create_dynamic = next((name for name in names if hasattr(lib, name)), None)
-        self._turnstile = _turnstiles.setdefault(os.getpid(), _Turnstile())
+        self.turnstile = _turnstile.shared()
 
     def address(self, pointer: Any) -> int:
         return int(self.ffi.cast("uintptr_t", pointer))
@@ -169,14 +114,6 @@ class Calls:
         if self.has_sync:
             check("rknn_mem_sync", self.lib.rknn_mem_sync(context, memory, direction))
 
-    def turn(self) -> AbstractContextManager[None]:
-        """A `with` block in which no other thread creates or destroys anything."""
-        return self._turnstile.turn()
-
-    def settle(self) -> None:
-        """Call before using a context: another thread may be destroying a window through it."""
-        self._turnstile.settle()
-
     def _describe(self, info: Info) -> Any:
         fields = dict(zip("MKN", info.shapes[0], strict=True))
         fields.update(type=info.type, B_layout=info.b_layout, AC_layout=info.ac_layout)
@@ -208,7 +145,7 @@ class Calls:
         function, counts, live = getattr(self.lib, destroy), self.counts, f"{kind}s"
 
         def acquire() -> Any:
-            with self.turn():
+            with self.turnstile.turn():
                 value = create()
                 counts[live] += 1
                 counts[f"{live}_created"] += 1
@@ -221,6 +158,6 @@ class Calls:
             return int(function(*through, value))
 
         def release(value: Any) -> None:
-            check(destroy, self._turnstile.release(lambda: free(value)))
+            check(destroy, self.turnstile.release(lambda: free(value)))
 
         return Handle(f"RKNN {kind}", acquire, release, parents)

@@ -54,7 +54,7 @@ class Context(Closing):
     def __init__(self, npu: Connection, info: Info) -> None:
         _rules.check_info(info, npu.chip, npu.version)
         self._npu, self._info, self._type = npu, info, TYPES[info.type]
-        self._lib = npu.calls.lib
+        self._lib, self._turnstile = npu.calls.lib, npu.calls.turnstile
         self._lock = threading.RLock()
         self._bindings: dict[tuple[Any, ...], _Binding] = {}
         self._shape = info.shapes[0]
@@ -172,9 +172,9 @@ class Context(Closing):
             self._select(context)
             if self._b != self._key("B"):
                 self._set_io_mem(context, "B", b)
-            a.buffer._sync_window(context, a_memory, TO_DEVICE)
+            self._turnstile.run(a.buffer._sync_window, context, a_memory, TO_DEVICE)
             self._call("rknn_matmul_run", context)
-            c.buffer._sync_window(context, c_memory, FROM_DEVICE)
+            self._turnstile.run(c.buffer._sync_window, context, c_memory, FROM_DEVICE)
 
     def read(self) -> Array:
         """C, as a new [M,N] array."""
@@ -202,7 +202,7 @@ class Context(Closing):
             yield self._handle.value
 
     def _call(self, function: str, *arguments: Any) -> None:
-        code = getattr(self._lib, function)(*arguments)
+        code = self._turnstile.run(getattr(self._lib, function), *arguments)
         check(function, code, f"{self._type.name} {self.shape}")
 
     def _element(self, name: str) -> str:
@@ -263,7 +263,6 @@ class Context(Closing):
                 raise ValueError(f"C overlaps {name}")
 
     def _select(self, context: int) -> None:
-        self._npu.calls.settle()
         if self._selected != self._shape:
             self._selected = None
             shape = self._npu.calls.ffi.new("rknn_matmul_shape *", self._shape)
@@ -276,12 +275,13 @@ class Context(Closing):
             # any window on that place is destroyed.
             self._npu.calls.window(self._handle, binding.buffer._handle, binding.offset, 1).close()
         self._select(context)
-        with binding.window.borrow() as memory:
+        # A turn, because a B that is not native makes the library allocate.
+        with binding.window.borrow() as memory, self._turnstile.turn():
             if name == "B":
                 self._b = None
                 binding.buffer._sync_window(context, memory, TO_DEVICE)
-            with self._npu.calls.turn():  # a B that is not native makes it allocate
-                self._call("rknn_matmul_set_io_mem", context, memory, self._attr(name))
+            code = self._lib.rknn_matmul_set_io_mem(context, memory, self._attr(name))
+        check("rknn_matmul_set_io_mem", code, f"{name} of {self._type.name} {self.shape}")
         if name == "B":
             self._b = self._key(name)
 

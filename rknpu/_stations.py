@@ -158,9 +158,8 @@ class Station:
             )
         self._windows.append(calls.window(self._handle, memory.handle, 0, size))
         window = self._windows[-1].value
-        check(
-            "rknn_matmul_set_io_mem", calls.lib.rknn_matmul_set_io_mem(self.context, window, attr)
-        )
+        code = calls.turnstile.run(calls.lib.rknn_matmul_set_io_mem, self.context, window, attr)
+        check("rknn_matmul_set_io_mem", code)
         return memory.bytes[:size], window
 
     def _step(self, function: str, *arguments: Any) -> Step:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from npumat._dtypes import Array
 from npumat._kernels import layout
-from npumat._kernels.crew import Crew, Step
+from npumat._kernels.crew import Crew, Outcome, Step
 from npumat.backend import Weight
 from rknpu._calls import TO_DEVICE
 from rknpu._capi import failure
@@ -58,7 +59,6 @@ class NpuWeight(Weight):
 
     def multiply(self, a: Array, out: Array) -> None:
         plan, resources = self._plan, self._resources
-        resources.npu.calls.settle()
         try:
             for start, stop, m in row_tiles(len(a), plan.rows):
                 resources.job += 1
@@ -120,17 +120,23 @@ class NpuWeight(Weight):
         setting = station.settings[m]  # A is the same for all of them
         began = perf_counter()
         layout.pack_a(a, setting.a, m, plan.k, setting.a_group, plan.type.a == "int4")
-        resources.npu.calls.sync(station.context, setting.a_window, TO_DEVICE)
-        packed = perf_counter()
-        function, status, unpacking = self._crew.run(list(lanes.values()), out, add)
+        packed, calls = perf_counter(), resources.npu.calls
+        function, status, unpacking = calls.turnstile.run(
+            self._submit, station.context, setting.a_window, list(lanes.values()), out, add
+        )
         totals.run_seconds += perf_counter() - packed - unpacking
         totals.pack_seconds += packed - began
         totals.unpack_seconds += unpacking
         totals.synced_bytes += setting.a.nbytes
         if status:
-            calls = resources.npu.calls
             name = next(n for n in _LANE_CALLS if calls.address(getattr(calls.lib, n)) == function)
             raise failure(name, status, f"{plan.type.a} x {plan.type.b}, M={m}, K={plan.k}")
+
+    def _submit(
+        self, context: int, a_window: Any, lanes: list[list[Step]], out: Array, add: bool
+    ) -> Outcome:
+        self._resources.npu.calls.sync(context, a_window, TO_DEVICE)
+        return self._crew.run(lanes, out, add)
 
     def _steps(self, station: Station, block: Block, m: int) -> list[Step]:
         """The calls that multiply by the block, less those that would change nothing."""

@@ -5,6 +5,7 @@ import itertools
 import os
 import resource
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -48,6 +49,29 @@ def descriptors(count):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@contextlib.contextmanager
+def another_thread_inside(function):
+    """A second device, whose next call of that function is slow. Yields a list that it fills."""
+
+    def slowly(*arguments):
+        if not inside.is_set():
+            inside.set()
+            time.sleep(0.2)
+            ended.append(True)
+        return original(*arguments)
+
+    inside, ended = threading.Event(), []
+    with Board("emu:rk3566") as board:
+        device, lib = board.device(), board.runtime.lib
+        original = getattr(lib, function)
+        setattr(lib, function, lib.ffi.callback(lib.ffi.typeof(original), slowly))
+        thread = threading.Thread(target=assert_multiplies, args=(device, 1, 32, 32))
+        thread.start()
+        inside.wait()
+        yield ended
+        thread.join()
 
 
 @pytest.mark.rig
@@ -210,21 +234,25 @@ def test_a_release_that_was_left_to_another_thread_ends_before_the_next_run():
     with Board("emu:rk3566") as board:
         device, b = board.device(), small((64, 64))
         kept, closed = (nm.prepare(b, device=device) for _ in range(2))
-        inside = threading.Event()
-
-        def create_slowly():
-            with device._backend._npu.calls.turn():
-                inside.set()
-                threading.Event().wait(0.2)
-
-        thread = threading.Thread(target=create_slowly)
-        thread.start()
-        inside.wait()
-        board.runtime.trace.clear()
-        closed.close()
-        assert_exact(kept(b), b, b)
-        thread.join()
+        with another_thread_inside("rknn_create_mem"):
+            board.runtime.trace.clear()
+            closed.close()
+            assert_exact(kept(b), b, b)
         assert board.runtime.trace[0].function == "rknn_destroy_mem"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("name", ["create_mem", "matmul_set_io_mem", "mem_sync", "matmul_run"])
+def test_a_fork_waits_until_no_thread_is_in_the_library(name):
+    """The child would inherit the library's mutex locked, and hang in its first call."""
+    with another_thread_inside(f"rknn_{name}") as ended:
+        if (child := os.fork()) == 0:
+            try:
+                assert_multiplies(Board("emu:rk3566").device(), 1, 32, 32)
+                os._exit(0 if ended else 1)
+            finally:
+                os._exit(2)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
 
 
 def test_caches_give_way_when_descriptors_run_out():
