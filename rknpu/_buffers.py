@@ -35,19 +35,18 @@ class Buffer(Closing):
 
     __module__ = "rknpu"
 
-    def __init__(self, npu: Connection, handle: Handle[Any], size: int, foreign: bool) -> None:
+    def __init__(self, npu: Connection, handle: Handle[Any], nbytes: int, foreign: bool) -> None:
         self._npu = npu
         self._foreign = foreign
         self._context = npu.owner.value  # alive for as long as `handle`, whose parent it is
         self._handle = handle
-        self._size = size
+        self._nbytes = nbytes
         #: Shared by the buffers that are the same memory.
         self._address = npu.calls.address(handle.value.virt_addr)
 
     @property
-    def size(self) -> int:
-        """In bytes."""
-        return self._size
+    def nbytes(self) -> int:
+        return self._nbytes
 
     @property
     def fd(self) -> int:
@@ -62,12 +61,12 @@ class Buffer(Closing):
         element = as_dtype(dtype, "dtype")
         if element.hasobject or not element.itemsize:
             raise TypeError(f"dtype must be a type of numbers, not {element}")
-        offset = whole_number(offset, "offset", 0, self._size)
-        room = (self._size - offset) // element.itemsize
+        offset = whole_number(offset, "offset", 0, self._nbytes)
+        room = (self._nbytes - offset) // element.itemsize
         given = [room if shape is None else shape] if not isinstance(shape, Sequence) else shape
         lengths = [whole_number(length, "shape", 0, MAX_BUFFER) for length in given]
         if prod(lengths) > room:
-            raise ValueError(f"shape {shape} does not fit in {self._size - offset} bytes")
+            raise ValueError(f"shape {shape} does not fit in {self._nbytes - offset} bytes")
         data = self._npu.calls.bytes_of(self._handle)[offset:]
         return data[: prod(lengths) * element.itemsize].view(element).reshape(lengths)
 
@@ -98,17 +97,17 @@ class Buffer(Closing):
                 raise DeviceError("DMA_BUF_IOCTL_SYNC", error.errno, str(error.strerror)) from None
 
     def __repr__(self) -> str:
-        return f"<rknpu.Buffer of {self._size} bytes{', closed' if self._handle.closed else ''}>"
+        return f"<rknpu.Buffer of {self._nbytes} bytes{', closed' if self._handle.closed else ''}>"
 
 
-def allocate(npu: Connection, size: int, cacheable: bool = True) -> Buffer:
-    buffer = Buffer(npu, npu.calls.buffer(npu.owner, size, cacheable), size, foreign=False)
+def allocate(npu: Connection, nbytes: int, cacheable: bool = True) -> Buffer:
+    buffer = Buffer(npu, npu.calls.buffer(npu.owner, nbytes, cacheable), nbytes, foreign=False)
     with npu.calls.turnstile.turn():
         _allocated.add(buffer)
     return buffer
 
 
-def import_buffer(npu: Connection, fd: int, size: int | None) -> Buffer:
+def import_buffer(npu: Connection, fd: int, nbytes: int | None) -> Buffer:
     fd = whole_number(fd, "fd", 0, MAX_BUFFER)
     with npu.calls.turnstile.turn():
         candidates = list(_allocated)
@@ -117,9 +116,9 @@ def import_buffer(npu: Connection, fd: int, size: int | None) -> Buffer:
         if _is_behind(own, fd):
             if own._npu is not npu:
                 raise ValueError(f"fd {fd} is a buffer of another Npu; use that one for both")
-            length = whole_number(own.size if size is None else size, "size", 1, own.size)
+            length = whole_number(own.nbytes if nbytes is None else nbytes, "nbytes", 1, own.nbytes)
             return Buffer(npu, npu.calls.window(npu.owner, own._handle, 0, length), length, False)
-    return _import_foreign(npu, fd, size)
+    return _import_foreign(npu, fd, nbytes)
 
 
 def _is_behind(buffer: Buffer, fd: int) -> bool:
@@ -129,13 +128,13 @@ def _is_behind(buffer: Buffer, fd: int) -> bool:
     return False
 
 
-def _import_foreign(npu: Connection, fd: int, size: int | None) -> Buffer:
+def _import_foreign(npu: Connection, fd: int, nbytes: int | None) -> Buffer:
     try:
         available = os.fstat(fd).st_size or os.lseek(fd, 0, os.SEEK_END)
     except OSError as error:
         raise ValueError(f"fd {fd} is not a dma-buf: {error.strerror}") from None
     length = whole_number(
-        available if size is None else size, "size", 1, min(available, MAX_BUFFER)
+        available if nbytes is None else nbytes, "nbytes", 1, min(available, MAX_BUFFER)
     )
     ffi = npu.calls.ffi
 

@@ -122,13 +122,13 @@ class Context(Closing):
         expect(buffer, Buffer, "buffer")
         if buffer._npu is not self._npu:
             raise ValueError("buffer must come from the same Npu as the context")
-        offset = whole_number(offset, "offset", 0, buffer.size)
+        offset = whole_number(offset, "offset", 0, buffer.nbytes)
         with self._turn() as context, buffer._handle.borrow():
             size = self._size(name)
-            if offset % _ALIGNMENT or offset + size > buffer.size:
+            if offset % _ALIGNMENT or offset + size > buffer.nbytes:
                 raise ValueError(
                     f"{name} needs {size} bytes at an offset that is a multiple of {_ALIGNMENT}; "
-                    f"buffer has {buffer.size - offset} at offset {offset}"
+                    f"buffer has {buffer.nbytes - offset} at offset {offset}"
                 )
             if buffer._foreign and self._is_another_matrix(name, (buffer._address, offset)):
                 raise UnsupportedError(
@@ -249,7 +249,7 @@ class Context(Closing):
         for key, known in self._bindings.items():
             if key[0] == name and known.buffer is buffer and known.offset == offset:
                 return known
-        size = min(buffer.size - offset, max(getattr(io, name).size for io in self._attrs))
+        size = min(buffer.nbytes - offset, max(getattr(io, name).size for io in self._attrs))
         window = self._npu.calls.window(self._handle, buffer._handle, offset, size)
         return _Binding(buffer, offset, window)
 

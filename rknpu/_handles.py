@@ -92,17 +92,17 @@ class Npu(Closing):
         with self._npu.owner.borrow():
             return self._adopt(Context(self._npu, info))
 
-    def allocate(self, size: int, *, cacheable: bool = True) -> Buffer:
-        """`size` bytes of garbage. Memory that is not `cacheable` never needs flushing."""
-        size, npu = whole_number(size, "size", 1, MAX_BUFFER), self._npu
+    def allocate(self, nbytes: int, *, cacheable: bool = True) -> Buffer:
+        """`nbytes` of garbage. Memory that is not `cacheable` never needs flushing."""
+        nbytes, npu = whole_number(nbytes, "nbytes", 1, MAX_BUFFER), self._npu
         if not (cacheable or npu.calls.has_flags):
             raise UnsupportedError(f"cacheable=False needs runtime 2.0, and this is {npu.runtime}")
-        return self._adopt(allocate(npu, size, cacheable))
+        return self._adopt(allocate(npu, nbytes, cacheable))
 
-    def import_fd(self, fd: int, size: int | None = None) -> Buffer:
-        """The first `size` bytes, or all, of a dma-buf. `fd` stays the caller's to close."""
+    def import_fd(self, fd: int, nbytes: int | None = None) -> Buffer:
+        """The first `nbytes`, or all, of a dma-buf. `fd` stays the caller's to close."""
         with self._npu.owner.borrow():
-            return self._adopt(import_buffer(self._npu, fd, size))
+            return self._adopt(import_buffer(self._npu, fd, nbytes))
 
     def close(self) -> None:
         made = [reference() for reference in self._made.valuerefs()]  # other threads may be adding

@@ -331,7 +331,7 @@ def test_a_call_that_would_go_wrong_is_refused():
             ("kill", lambda: npu.context(7, SHAPE).set_quant_params(0.5)),
             ("does not fit", lambda: buffer.view(np.int32, 513)),
             ("numbers", lambda: buffer.view(object)),
-            ("size", lambda: npu.allocate(0)),
+            ("nbytes", lambda: npu.allocate(0)),
             ("lib must be", lambda: rknpu.Npu("rk3576")),
         ]:
             with pytest.raises((ValueError, TypeError, nm.UnsupportedError), match=message):
