@@ -12,7 +12,7 @@ try:
     from tokenizers import Tokenizer
     from tqdm import tqdm
 except ImportError as error:
-    raise SystemExit(f"{error.name} is missing; run: pip install 'npumat[examples]'") from None
+    raise SystemExit(f"{error.name} is missing; run: pip install '.[examples]'") from None
 
 
 def run(main):
@@ -53,8 +53,17 @@ def read_json(path):
     return read(path, lambda text: dict(json.loads(text)))
 
 
-def read_tokenizer(folder):
-    return read(folder / "tokenizer.json", Tokenizer.from_str)
+def read_tokenizer(folder, longest=None):
+    """It pads nothing, and cuts a text only at `longest` tokens."""
+    cut = {"max_length": longest, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+
+    def parse(text):
+        # tokenizers 0.x and 1.x share the file format, but not the methods that change it.
+        settings = json.loads(text) | {"padding": None, "truncation": longest and cut}
+        tokenizer = Tokenizer.from_str(json.dumps(settings))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+    return read(folder / "tokenizer.json", parse)
 
 
 def floats(tensor):

@@ -37,9 +37,7 @@ class Encoder:
         if (config["model_type"], config.get("hidden_act"), positions) != ARCHITECTURE:
             raise ValueError(f"{folder} is not a BERT model with GELU and absolute positions")
         self.heads, self.epsilon = config["num_attention_heads"], config["layer_norm_eps"]
-        self.tokenizer = read_tokenizer(folder)
-        self.tokenizer.enable_padding()
-        self.tokenizer.enable_truncation(longest_sentence(folder, config))
+        self.tokenizer = read_tokenizer(folder, longest_sentence(folder, config))
         self.tensors = {name.removeprefix("bert."): x for name, x in nm.load(folder).items()}
 
         def linear(*names):
@@ -66,9 +64,7 @@ class Encoder:
         return np.concatenate([self.encode(sentences[start : start + BATCH]) for start in starts])
 
     def encode(self, sentences):
-        encoded = self.tokenizer.encode_batch(sentences)
-        ids = np.array([sentence.ids for sentence in encoded])
-        mask = np.array([sentence.attention_mask for sentence in encoded], bool)
+        ids, mask = padded([sentence.ids for sentence in self.tokenizer.encode_batch(sentences)])
         x = self.tensor("embeddings.word_embeddings.weight", ids)
         x += self.tensor("embeddings.position_embeddings.weight", slice(ids.shape[1]))
         x += self.tensor("embeddings.token_type_embeddings.weight", 0)
@@ -101,6 +97,15 @@ def longest_sentence(folder, config):
     settings = folder / "sentence_bert_config.json"
     limit = read_json(settings).get("max_seq_length") if settings.exists() else None
     return limit or config["max_position_embeddings"]
+
+
+def padded(rows):
+    """Lists of tokens as a matrix, and the places in it that hold one."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = np.concatenate(rows)
+    return ids, mask
 
 
 def gelu(x):

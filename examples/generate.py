@@ -222,7 +222,7 @@ def main():
     folder = find_model(args.model)
     tokenizer = read_tokenizer(folder)
     if not (args.perplexity or args.plain):
-        if tokenizer.token_to_id("<|im_start|>") is None:
+        if "<|im_start|>" not in tokenizer.get_vocab():
             raise ValueError(f"{args.model} does not chat in SmolLM's format; pass --plain")
         text = chat(text)
     tokens, model = tokenizer.encode(text).ids, Model(folder, args.device, args.precision)

@@ -70,6 +70,14 @@ def test_embeddings_on_the_npu_match_transformers(embed):
     assert cosines.min() >= 0.9999
 
 
+def test_embed_cuts_a_long_sentence_and_pads_a_short_one(embed):
+    module, folder = embed
+    with closing(module.Encoder(folder, "emu", "float32")) as encoder:
+        short, cut, whole = encoder(["cat", "cat " * 254 + "dog " * 400, "cat " * 254])
+        np.testing.assert_allclose(cut, whole, atol=1e-5)
+        np.testing.assert_allclose(short, encoder(["cat"])[0], atol=1e-5)
+
+
 def test_embed_finds_the_sentence_and_says_where_it_ran(embed):
     command = EXAMPLES / "embed.py", "Who got the goals?", "--model", embed[1], "--device", NPU
     printed = run_python(*command).stdout
@@ -96,7 +104,7 @@ def test_greedy_float16_tokens_on_the_npu_equal_transformers(generate):
             assert list(module.generate(ours, tokens, 20)) == output[0, len(tokens) :].tolist()
 
 
-def test_int8_perplexity_is_within_a_tenth_of_float32(generate):
+def test_int8_perplexity_is_within_a_tenth_of_transformers_in_float32(generate):
     module, folder = generate
     text = (EXAMPLES / "data" / "alice.txt").read_text()
     tokens = module.read_tokenizer(folder).encode(text).ids[: module.CHUNK + 20]
