@@ -56,7 +56,7 @@ def test_embed_reads_a_quantised_model(folder):
         ("embed", {}, ["--model", "./absent"], "./absent is not a folder"),
         ("embed", {}, ["--model", "./absent", "--device", "gpu"], "'gpu' is unknown"),
         ("generate", {}, [], "pass --plain"),
-        ("generate", {}, ["--plain"], "not a Llama model"),
+        ("generate", {}, ["--plain"], "not a Llama or GPT-2 model"),
         ("generate", {"config.json": json.dumps(LLAMA)}, ["--plain"], "no 'model.layers.0"),
     ],
 )

@@ -1,7 +1,9 @@
 """The examples that run real models, against transformers in float32."""
 
 import importlib
+import json
 import re
+import warnings
 from contextlib import closing
 from importlib.util import find_spec
 
@@ -10,21 +12,37 @@ import pytest
 
 from tests.support import ROOT, require, run_python
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("default:testing with")]
 EXAMPLES = ROOT / "examples"
 NPU = "emu:rk3588"
+#: For where the hub, or a mirror of it, lacks generate.py's default model.
+SECOND_CHOICE = "distilbert/distilgpt2"
 
 
 def example(name):
-    """The example's module, and the folder of its model."""
     require(all(map(find_spec, ("huggingface_hub", "tokenizers", "tqdm"))), "no examples extra")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(EXAMPLES)
-        module = importlib.import_module(name)
-    try:
-        return module, module.find_model(module.MODEL)
-    except OSError as error:
-        return require(False, str(error))
+        return importlib.import_module(name)
+
+
+def with_model(module, *others):
+    """The module, and the folder of its own model or else of the first other that can be had."""
+    errors = []
+    for name in (module.MODEL, *others):
+        try:
+            folder = module.find_model(name)
+        except OSError as error:
+            errors.append(str(error))
+            continue
+        if errors:
+            warnings.warn(f"testing with {name}, since {errors[0]}", stacklevel=1)
+        return module, folder
+    return require(False, "; ".join(errors))
+
+
+def chats(folder):
+    return "<|im_start|>" in (folder / "tokenizer.json").read_text(encoding="utf-8")
 
 
 def reference(kind, folder):
@@ -39,12 +57,12 @@ def reference(kind, folder):
 
 @pytest.fixture(scope="module")
 def embed():
-    return example("embed")
+    return with_model(example("embed"))
 
 
 @pytest.fixture(scope="module")
 def generate():
-    return example("generate")
+    return with_model(example("generate"), SECOND_CHOICE)
 
 
 def embeddings(embed, device, precision):
@@ -92,12 +110,16 @@ def test_embed_finds_the_sentence_and_says_where_it_ran(embed):
 def test_greedy_float16_tokens_on_the_npu_equal_transformers(generate):
     module, folder = generate
     torch, theirs, tokenizer = reference("AutoModelForCausalLM", folder)
-    question = [{"role": "user", "content": "Why is the sky blue?"}]
-    chat = tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True)
-    assert module.chat(question[0]["content"]) == chat
-    with closing(module.Model(folder, NPU, "float16")) as ours:
+    question = "Why is the sky blue?"
+    if chats(folder):
+        turns = [{"role": "user", "content": question}]
+        question = module.chat(question)
+        assert question == tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=True
+        )
+    with closing(module.load_model(folder, NPU, "float16")) as ours:
         assert ours.device.name == NPU
-        for prompt in (chat, "Once upon a time, there was", "def fibonacci(n):"):
+        for prompt in (question, "Once upon a time, there was", "def fibonacci(n):"):
             tokens = module.read_tokenizer(folder).encode(prompt).ids
             assert tokens == tokenizer(prompt).input_ids
             output = theirs.generate(torch.tensor([tokens]), max_new_tokens=20, do_sample=False)
@@ -110,7 +132,7 @@ def test_int8_perplexity_is_within_a_tenth_of_transformers_in_float32(generate):
     tokens = module.read_tokenizer(folder).encode(text).ids[: module.CHUNK + 20]
 
     def perplexity(precision):
-        with closing(module.Model(folder, "emu", precision)) as model:
+        with closing(module.load_model(folder, "emu", precision)) as model:
             return module.perplexity(model, tokens)
 
     exact = perplexity("float32")
@@ -122,6 +144,46 @@ def test_int8_perplexity_is_within_a_tenth_of_transformers_in_float32(generate):
 
 def test_generate_streams_text_and_gives_its_rates(generate):
     options = "--model", generate[1], "--device", "emu", "--precision", "int4", "--tokens", 12
-    done = run_python(EXAMPLES / "generate.py", "What is the capital of France?", *options)
-    assert re.search(r"Paris.*Prefill: [\d.]+ tokens/s\. Decode: [\d.]+", done.stdout, re.S)
+    if chats(generate[1]):
+        prompt, answer = ["What is the capital of France?"], "Paris"
+    else:
+        prompt, answer = ["One, two, three, four,", "--plain"], "five, six"
+    done = run_python(EXAMPLES / "generate.py", *prompt, *options)
+    assert re.search(rf"{answer}.*Prefill: [\d.]+ tokens/s\. Decode: [\d.]+", done.stdout, re.S)
     assert "Preparing weights" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"num_key_value_heads": 2, "intermediate_size": 96, "tie_word_embeddings": True}),
+        ("llama", {"head_dim": 8, "intermediate_size": 64, "tie_word_embeddings": False}),
+        ("gpt2", {"bos_token_id": 0, "eos_token_id": 0}),
+    ],
+)
+def test_a_random_model_has_the_logits_of_transformers(kind, settings, tmp_path):
+    """Both architectures, whichever trained model the other tests found."""
+    module = example("generate")
+    require(find_spec("torch") and find_spec("transformers"), "no torch or transformers")
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 50}
+    config = AutoConfig.for_model(kind, **sizes, **settings)
+    theirs = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    rng = np.random.default_rng(0)
+    for parameter in theirs.parameters():  # gains and biases too, which start as ones and zeros
+        spread = 0.15 if parameter.ndim == 2 else 0.7
+        parameter.copy_(torch.from_numpy(rng.normal(0, spread, tuple(parameter.shape))))
+    theirs.save_pretrained(tmp_path)
+    tokens = rng.integers(0, 50, module.CHUNK + 20).tolist()
+    expected = theirs(torch.tensor([tokens])).logits[0].numpy()
+    for device, precision, tolerance in (("emu", "float32", 1e-4), (NPU, "float16", 1e-2)):
+        with closing(module.load_model(tmp_path, device, precision)) as ours:
+            states = np.concatenate([ours.feed(tokens[:-1]), ours.feed(tokens[-1:])])
+            np.testing.assert_allclose(ours.head(states), expected, atol=tolerance)
+
+    words = {"type": "WordLevel", "vocab": {"?": 0, "<|im_start|>": 1}, "unk_token": "?"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": words}))
+    printed = run_python(EXAMPLES / "generate.py", "--model", tmp_path, "--device", NPU).stdout
+    assert re.match(r"Device: emu:rk3588 .*Prefill: [\d.]+ tokens/s", printed, re.S)
