@@ -1,3 +1,9 @@
+"""The test suite's options and settings.
+
+They stand at the root because pytest takes `emu` in `--device emu` for a folder of tests until
+it has read them, and then looks only in that folder and above it.
+"""
+
 import signal
 
 import pytest
