@@ -4,6 +4,7 @@ from functools import reduce
 
 import numpy as np
 from _hub import floats, progress, read_json
+from _layers import attention, layer_norm
 
 import npumat as nm
 
@@ -83,10 +84,8 @@ class Decoder:
         q, k, v = np.split(heads, [-2 * kv_heads, -kv_heads])
         cache[0, :, start:stop], cache[1, :, start:stop] = position(k), v
         keys, values = cache[:, :, None, :stop]
-        scores = position(q).reshape(kv_heads, -1, count, width) @ keys.swapaxes(2, 3) / width**0.5
-        scores = np.where(np.arange(stop) <= np.arange(start, stop)[:, None], scores, -np.inf)
-        weights = np.exp(scores - scores.max(axis=3, keepdims=True))
-        mixed = weights @ values / weights.sum(axis=3, keepdims=True)
+        q = position(q).reshape(kv_heads, -1, count, width)
+        mixed = attention(q, keys, values, np.arange(stop) <= np.arange(start, stop)[:, None])
         return mixed.reshape(-1, count, width).swapaxes(0, 1).reshape(count, -1)
 
     def close(self):
@@ -194,8 +193,7 @@ class GPT2(Decoder):
         return self.normalise(x, *self.last_norm)
 
     def normalise(self, x, gain, bias):
-        spread = np.sqrt(x.var(axis=1, keepdims=True) + self.config["layer_norm_epsilon"])
-        return (x - x.mean(axis=1, keepdims=True)) / spread * gain + bias
+        return layer_norm(x, gain, bias, self.config["layer_norm_epsilon"])
 
 
 def load_model(folder, device=None, precision="float16"):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from _hub import describe, find_model, floats, progress, read, read_json, read_tokenizer, run
+from _layers import attention, layer_norm
 
 import npumat as nm
 
@@ -78,14 +79,12 @@ class Encoder:
     def attend(self, qkv, mask):
         batch, length, _ = qkv.shape
         q, k, v = qkv.reshape(batch, length, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
-        scores = np.where(mask[:, None, None], q @ k.swapaxes(2, 3) / q.shape[3] ** 0.5, -np.inf)
-        weights = np.exp(scores - scores.max(axis=3, keepdims=True))
-        mixed = weights @ v / weights.sum(axis=3, keepdims=True)
+        mixed = attention(q, k, v, mask[:, None, None])
         return mixed.swapaxes(1, 2).reshape(batch, length, -1)
 
     def normalise(self, x, name):
-        x = (x - x.mean(axis=2, keepdims=True)) / np.sqrt(x.var(axis=2)[..., None] + self.epsilon)
-        return x * self.tensor(f"{name}.LayerNorm.weight") + self.tensor(f"{name}.LayerNorm.bias")
+        gain, bias = (self.tensor(f"{name}.LayerNorm.{part}") for part in ("weight", "bias"))
+        return layer_norm(x, gain, bias, self.epsilon)
 
     def close(self):
         for layer in self.layers.values():
