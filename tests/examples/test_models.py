@@ -45,12 +45,17 @@ def chats(folder):
     return "<|im_start|>" in (folder / "tokenizer.json").read_text(encoding="utf-8")
 
 
-def reference(kind, folder):
-    """torch, a model from transformers, and its tokenizer."""
+def torch_and_transformers():
     require(find_spec("torch") and find_spec("transformers"), "no torch or transformers")
     import torch
     import transformers
 
+    return torch, transformers
+
+
+def reference(kind, folder):
+    """torch, a model from transformers, and its tokenizer."""
+    torch, transformers = torch_and_transformers()
     model = getattr(transformers, kind).from_pretrained(folder).float().requires_grad_(False)
     return torch, model, transformers.AutoTokenizer.from_pretrained(folder)
 
@@ -164,13 +169,10 @@ def test_generate_streams_text_and_gives_its_rates(generate):
 def test_a_random_model_has_the_logits_of_transformers(kind, settings, tmp_path):
     """Both architectures, whichever trained model the other tests found."""
     module = example("generate")
-    require(find_spec("torch") and find_spec("transformers"), "no torch or transformers")
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
+    torch, transformers = torch_and_transformers()
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 50}
-    config = AutoConfig.for_model(kind, **sizes, **settings)
-    theirs = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    config = transformers.AutoConfig.for_model(kind, **sizes, **settings)
+    theirs = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     rng = np.random.default_rng(0)
     for parameter in theirs.parameters():  # gains and biases too, which start as ones and zeros
         spread = 0.15 if parameter.ndim == 2 else 0.7
