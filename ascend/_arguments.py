@@ -15,8 +15,8 @@ import numpy as np
 from ascend._capi import HEADER, call, make
 from ascend._handles import Session
 from ascend._memory import Tensor, acl_type, layout
-from npumat._handles import expect
-from npumat._library import Library, prototypes
+from npumat._ffi.handles import expect
+from npumat._ffi.library import Library, prototypes
 
 # The header's `const` does not tell outputs from inputs, but its names do.
 _OUTPUT = re.compile(r"out|y|yRef|weightInt4Pack|\w+Out(Optional)?")

@@ -18,7 +18,7 @@ from ascend._modes import modes_of
 from ascend._quantized import Int4Weight, MXWeight
 from ascend._weights import CardWeight, FloatWeight, Int8Weight
 from npumat._dtypes import Array
-from npumat._library import Library
+from npumat._ffi.library import Library
 from npumat.backend import Backend, Experts, Mode, Weight
 
 

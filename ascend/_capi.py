@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from npumat._errors import DeviceError, UnavailableError
-from npumat._library import Library, declarations, ffi_for
+from npumat._ffi.library import Library, declarations, ffi_for
 
 HEADER = "acl.h"
 STUB_REMEDY = (

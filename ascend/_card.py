@@ -16,7 +16,7 @@ from ascend._memory import Buffer, Tensor, layout
 from ascend._streams import Stream
 from npumat._dtypes import Array, name_of
 from npumat._errors import UnsupportedError
-from npumat._library import Library
+from npumat._ffi.library import Library
 
 #: Rows go to the card in blocks of about this many bytes, operands and results together.
 BLOCK_BYTES = 2**26

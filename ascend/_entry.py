@@ -11,8 +11,8 @@ from ascend._capi import cann_version, make, start, text
 from ascend._chips import Chip, chip_named
 from ascend._loading import load
 from npumat._errors import DeviceError, UnavailableError
-from npumat._handles import whole_number
-from npumat._library import Library, MissingSymbolError
+from npumat._ffi.handles import whole_number
+from npumat._ffi.library import Library, MissingSymbolError
 from npumat.backend import Backend
 
 _FIRST_MX_RELEASE = 9

@@ -11,8 +11,8 @@ from ascend._arguments import Arguments, GroupList, parameters
 from ascend._capi import call
 from ascend._handles import Context, Session
 from npumat._errors import DeviceError
-from npumat._handles import Closing, expect
-from npumat._library import Library
+from npumat._ffi.handles import Closing, expect
+from npumat._ffi.library import Library
 
 _WORKS_IN_FIRST_PHASE = "aclnnConvertWeightToINT4Pack"
 # `latest` is the `unlaunched` list of the plan that this thread has only just made.

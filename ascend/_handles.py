@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ascend._capi import call, check, start
 from ascend._loading import load
 from npumat._errors import DeviceError, UnavailableError, UnsupportedError
-from npumat._handles import Closing, Handle, expect, whole_number
-from npumat._library import Library
+from npumat._ffi.handles import Closing, Handle, expect, whole_number
+from npumat._ffi.library import Library
 
 if TYPE_CHECKING:
     from ascend._streams import Queue

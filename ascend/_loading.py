@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ascend._capi import HEADER, STUB_REMEDY, get_ffi
 from npumat._errors import UnavailableError
-from npumat._library import Library, MissingSymbolError, SharedObject
+from npumat._ffi.library import Library, MissingSymbolError, SharedObject
 
 _ROOTS = ("/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest")
 _RUNTIMES = ("libacl_rt.so", "libascendcl.so")

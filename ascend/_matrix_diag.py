@@ -13,7 +13,7 @@ from ascend._memory import Tensor, acl_type, layout
 from ascend._streams import Stream
 from npumat._dtypes import Array, by_name
 from npumat._errors import UnsupportedError
-from npumat._library import Library, MissingSymbolError
+from npumat._ffi.library import Library, MissingSymbolError
 
 # The operator only moves elements, so any type of the right size carries the bits: bfloat16 too.
 _CARRIERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}

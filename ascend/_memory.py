@@ -14,8 +14,8 @@ import numpy as np
 from ascend._capi import call
 from ascend._handles import Context
 from npumat._dtypes import Array, as_dtype, by_name, name_of
-from npumat._handles import Closing, expect, whole_number
-from npumat._library import Library
+from npumat._ffi.handles import Closing, expect, whole_number
+from npumat._ffi.library import Library
 
 #: By the name that NumPy or ml_dtypes gives a type: its aclDataType and its bits.
 TYPES = {

@@ -14,7 +14,7 @@ from ascend._executors import Executor
 from ascend._handles import Context, Session
 from ascend._memory import Buffer
 from npumat._errors import DeviceError
-from npumat._handles import Closing, expect
+from npumat._ffi.handles import Closing, expect
 
 
 class Stream(Closing):

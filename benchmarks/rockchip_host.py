@@ -21,7 +21,7 @@ import numpy as np
 import npumat as nm
 import rknpu
 from benchmarks.harness import Case, Race
-from npumat._library import include_folder
+from npumat._ffi.library import include_folder
 
 TABLE = "Host's share on Rockchip"
 WEIGHTS = 200

@@ -18,7 +18,7 @@ import numpy as np
 
 from emu._faults import Faults
 from npumat._dtypes import Array
-from npumat._library import Library, prototypes
+from npumat._ffi.library import Library, prototypes
 
 TRACE_LENGTH = 10_000
 

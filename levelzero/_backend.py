@@ -13,8 +13,8 @@ from levelzero._selection import select
 from levelzero._session import Session
 from levelzero._weight import GpuWeight
 from npumat._errors import DeviceError, UnsupportedError
-from npumat._handles import whole_number
-from npumat._library import Library
+from npumat._ffi.handles import whole_number
+from npumat._ffi.library import Library
 from npumat.backend import Backend, Mode, Weight
 
 

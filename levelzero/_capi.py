@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from npumat._errors import DeviceError, UnavailableError
-from npumat._library import Library, SharedObject, constant, ffi_for, find
+from npumat._ffi.library import Library, SharedObject, constant, ffi_for, find
 
 HEADER = "ze_api.h"
 VARIABLE = "NPUMAT_ZE_LIBRARY"

@@ -15,8 +15,8 @@ from levelzero._queries import fetch
 from levelzero._spirv import OTHER, POINTER
 from npumat._dtypes import Array
 from npumat._errors import DeviceError
-from npumat._handles import Handle, expect, whole_number
-from npumat._library import Library
+from npumat._ffi.handles import Handle, expect, whole_number
+from npumat._ffi.library import Library
 
 _FOREVER = 2**64 - 1
 # What a GPU that hangs may still touch. It is left for the end of the process to free.

@@ -15,8 +15,8 @@ from levelzero._capi import VARIABLE, check, find_loader, load, new_struct
 from levelzero._queries import fetch, handles, read_device, read_driver
 from levelzero._records import DeviceInfo, DriverInfo
 from npumat._errors import DeviceError, UnavailableError
-from npumat._handles import forked_message
-from npumat._library import Library, SharedObject
+from npumat._ffi.handles import forked_message
+from npumat._ffi.library import Library, SharedObject
 
 
 class Found(NamedTuple):

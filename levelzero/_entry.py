@@ -8,7 +8,7 @@ from typing import Any
 
 from levelzero._discovery import available, find_gpu, resolve
 from levelzero._records import DeviceInfo
-from npumat._library import Library
+from npumat._ffi.library import Library
 from npumat.backend import Backend
 
 

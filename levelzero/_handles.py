@@ -17,8 +17,8 @@ from levelzero._discovery import Found, find_gpu, resolve
 from levelzero._spirv import read_interface
 from npumat._dtypes import Array, as_dtype
 from npumat._errors import DeviceError
-from npumat._handles import Closing, Handle, expect, whole_number
-from npumat._library import Library
+from npumat._ffi.handles import Closing, Handle, expect, whole_number
+from npumat._ffi.library import Library
 
 #: Without a relaxed-limits descriptor and a build flag, kernels go wrong in larger buffers.
 LARGEST_ALLOCATION = 2**32 - 1

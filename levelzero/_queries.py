@@ -11,7 +11,7 @@ from levelzero._capi import call, check, get_ffi, is_lacking, new_struct
 from levelzero._extension import UNWRITTEN, Words, unknown_capabilities
 from levelzero._ladder import Evidence, Verdict, judge
 from levelzero._records import DeviceInfo, DriverInfo, IpVersion
-from npumat._library import Library
+from npumat._ffi.library import Library
 
 INTEL = 0x8086
 DOT_PRODUCT = "ZE_extension_device_compute_dotproduct_ext_properties"

@@ -12,7 +12,7 @@ from levelzero._handles import Buffer, Context, Kernel, Module, Owner
 from levelzero._kernels import Program
 from npumat._dtypes import Array
 from npumat._errors import DeviceError, UnsupportedError
-from npumat._library import Library
+from npumat._ffi.library import Library
 
 T = TypeVar("T", bound=Owner)
 

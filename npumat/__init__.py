@@ -7,19 +7,19 @@ from npumat._errors import DeviceError, Error, UnavailableError, UnsupportedErro
 
 if _TYPE_CHECKING:
     from npumat._checkpoint import load, save
-    from npumat._cross import cross
-    from npumat._device import Device
-    from npumat._grouped import (
+    from npumat._devices.device import Device
+    from npumat._devices.registry import device, devices
+    from npumat._ops.cross import cross
+    from npumat._ops.grouped import (
         PreparedGrouped,
         grouped_matmul,
         grouped_matmul_backward,
         prepare_grouped,
     )
-    from npumat._matmul import Plan, explain, matmul
-    from npumat._matrix_diag import matrix_diag
-    from npumat._prepared import Prepared, prepare
+    from npumat._ops.matmul import Plan, explain, matmul
+    from npumat._ops.matrix_diag import matrix_diag
+    from npumat._ops.prepared import Prepared, prepare
     from npumat._quant import AffineArray, MXArray, quantize
-    from npumat._registry import device, devices
     from npumat.backend import Backend
 
 __version__ = "0.1.0"
@@ -54,14 +54,19 @@ __all__ = [
 # Names load on first use, so that importing npumat (as pytest does at each start) costs nothing.
 _MODULES = {
     "_checkpoint": ("load", "save"),
-    "_cross": ("cross",),
-    "_device": ("Device",),
-    "_grouped": ("PreparedGrouped", "grouped_matmul", "grouped_matmul_backward", "prepare_grouped"),
-    "_matmul": ("Plan", "explain", "matmul"),
-    "_matrix_diag": ("matrix_diag",),
-    "_prepared": ("Prepared", "prepare"),
+    "_ops.cross": ("cross",),
+    "_devices.device": ("Device",),
+    "_ops.grouped": (
+        "PreparedGrouped",
+        "grouped_matmul",
+        "grouped_matmul_backward",
+        "prepare_grouped",
+    ),
+    "_ops.matmul": ("Plan", "explain", "matmul"),
+    "_ops.matrix_diag": ("matrix_diag",),
+    "_ops.prepared": ("Prepared", "prepare"),
     "_quant": ("AffineArray", "MXArray", "quantize"),
-    "_registry": ("device", "devices"),
+    "_devices.registry": ("device", "devices"),
     "backend": ("Backend",),
 }
 

@@ -9,9 +9,9 @@ import numpy as np
 from npumat._arrays import as_array, check_size
 from npumat._dtypes import Array, DType, as_dtype, by_name, integer_range, name_of
 from npumat._lowering.batches import Shape, result_shape
-from npumat._lowering.compute import COMPUTE, reduce, reduced_form
-from npumat._lowering.finish import Ending, as_addend, check_wide_sums, choose_dtype, peak
-from npumat._lowering.forms import Form, Matrix, form_of, sum_type
+from npumat._lowering.epilogue import Ending, as_addend, check_wide_sums, choose_dtype, peak
+from npumat._lowering.operand_types import Form, Matrix, form_of, sum_type
+from npumat._lowering.precision import COMPUTE, reduce, reduced_form
 from npumat._lowering.routes import HALVES, Need, check_strategy
 from npumat._quant import QuantizedArray, unpack_codes
 from npumat._quant.rows import Rows

@@ -52,8 +52,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def npumat_device(request: pytest.FixtureRequest) -> Iterator[Device]:
     """Each chosen device in turn, newly opened. A test that leaks or misuses a handle fails."""
     import npumat
-    from npumat._leaks import watching
-    from npumat._registry import open_new
+    from npumat._devices.leaks import watching
+    from npumat._devices.registry import open_new
 
     try:
         device = open_new(_resolved(request.param), {})
@@ -68,7 +68,7 @@ def npumat_device(request: pytest.FixtureRequest) -> Iterator[Device]:
 
 
 def _resolved(name: str) -> str:
-    from npumat._registry import device, parse
+    from npumat._devices.registry import device, parse
 
     choice = parse(name)
     return str(choice[0] if len(choice) == 1 else device(name))

@@ -12,19 +12,19 @@ import numpy as np
 
 from npumat._arguments import Call
 from npumat._arrays import SMALL_BYTES
-from npumat._device import Device
+from npumat._devices.device import Device
+from npumat._devices.registry import Choice, first_present
 from npumat._dtypes import Array, DType, by_name, is_float, name_of
+from npumat._engine.prepared_weight import KeptProduct
+from npumat._engine.weight import once
 from npumat._errors import UnsupportedError
-from npumat._kept import KeptProduct
 from npumat._kernels.elementwise import convert, quantize_rows
-from npumat._lowering.compute import reduce, to_half
-from npumat._lowering.finish import finish
-from npumat._lowering.forms import Form, result_type
-from npumat._lowering.pieces import tame
+from npumat._lowering.epilogue import finish
+from npumat._lowering.operand_types import Form, result_type
+from npumat._lowering.parts import tame
+from npumat._lowering.precision import reduce, to_half
 from npumat._lowering.routes import Need, Route
 from npumat._lowering.sums import scaled
-from npumat._product import once
-from npumat._registry import Choice, first_present
 from npumat.backend import Mode
 
 _TYPES = frozenset(map(np.dtype, ("float16", "float32", "float64", "int8")))

@@ -14,11 +14,11 @@ import numpy as np
 import npumat
 from npumat import _arguments as arguments
 from npumat._dtypes import Array
-from npumat._handles import Closing
+from npumat._engine.weight import public
+from npumat._ffi.handles import Closing
 from npumat._lowering.batches import flatten, take
-from npumat._lowering.forms import Matrix, shape_of
-from npumat._matmul import deliver
-from npumat._product import public
+from npumat._lowering.operand_types import Matrix, shape_of
+from npumat._ops.matmul import deliver
 
 try:
     import distributed

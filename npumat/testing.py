@@ -9,8 +9,8 @@ import numpy as np
 from npumat._arguments import Operand, operand
 from npumat._arrays import as_array
 from npumat._dtypes import Array, integer_range
-from npumat._lowering.compute import reduce
-from npumat._lowering.forms import form_of, sum_type
+from npumat._lowering.operand_types import form_of, sum_type
+from npumat._lowering.precision import reduce
 from npumat._quant import decode_rows
 from npumat._quant.rows import Rows
 

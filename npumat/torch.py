@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import npumat
+from npumat._devices.registry import DeviceLike
 from npumat._dtypes import Array, by_name
-from npumat._registry import DeviceLike
 
 try:
     import torch

@@ -17,7 +17,7 @@ import numpy as np
 
 from npumat._dtypes import Array, as_dtype
 from npumat._errors import DeviceError, UnavailableError
-from npumat._handles import Closing, Handle, whole_number
+from npumat._ffi.handles import Closing, Handle, whole_number
 from rknpu._calls import FROM_DEVICE, MAX_BUFFER, TO_DEVICE
 from rknpu._discovery import Connection
 

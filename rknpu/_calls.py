@@ -10,8 +10,8 @@ import numpy as np
 
 from npumat._dtypes import Array
 from npumat._errors import DeviceError
-from npumat._handles import Handle
-from npumat._library import Library
+from npumat._ffi.handles import Handle
+from npumat._ffi.library import Library
 from rknpu import _turnstile
 from rknpu._capi import check, failure
 

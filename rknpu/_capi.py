@@ -6,7 +6,7 @@ import struct
 from typing import Any
 
 from npumat._errors import DeviceError
-from npumat._library import Library, ffi_for, find
+from npumat._ffi.library import Library, ffi_for, find
 
 HEADER = "rknn_matmul_api.h"
 VARIABLE = "NPUMAT_RKNN_LIBRARY"

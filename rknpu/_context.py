@@ -11,7 +11,7 @@ import numpy as np
 
 from npumat._dtypes import Array
 from npumat._errors import UnavailableError, UnsupportedError
-from npumat._handles import Closing, Handle, expect, whole_number
+from npumat._ffi.handles import Closing, Handle, expect, whole_number
 from rknpu import _layouts, _rules
 from rknpu._buffers import Buffer, allocate
 from rknpu._calls import FROM_DEVICE, PER_LAYER, TO_DEVICE, Info

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from npumat._errors import DeviceError, UnavailableError
-from npumat._handles import Handle, whole_number
-from npumat._library import Library
+from npumat._ffi.handles import Handle, whole_number
+from npumat._ffi.library import Library
 from rknpu import _system
 from rknpu._calls import NATIVE, Calls, Info, Shape
 from rknpu._capi import check, load

@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from npumat._errors import DeviceError
-from npumat._handles import whole_number
-from npumat._library import Library
+from npumat._ffi.handles import whole_number
+from npumat._ffi.library import Library
 from rknpu._chips import Chip
 from rknpu._discovery import connect
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from npumat._errors import UnsupportedError
-from npumat._handles import Closing, expect, whole_number
-from npumat._library import Library
+from npumat._ffi.handles import Closing, expect, whole_number
+from npumat._ffi.library import Library
 from rknpu._buffers import Buffer, allocate, import_buffer
 from rknpu._calls import (
     MAX_BUFFER,

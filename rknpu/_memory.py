@@ -13,7 +13,7 @@ import numpy as np
 
 from npumat._dtypes import Array
 from npumat._errors import DeviceError, UnsupportedError
-from npumat._handles import Handle
+from npumat._ffi.handles import Handle
 from rknpu._discovery import Connection
 
 NO_BYTES: Array = np.empty(0, np.uint8)

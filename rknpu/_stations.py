@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from npumat._dtypes import Array, by_name
 from npumat._errors import DeviceError, UnsupportedError
-from npumat._handles import Handle
+from npumat._ffi.handles import Handle
 from npumat._kernels.crew import Step
 from rknpu._calls import FROM_DEVICE, NATIVE, NORMAL, Info, Shape
 from rknpu._capi import check

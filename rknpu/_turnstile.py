@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from npumat._interrupts import Uninterrupted
+from npumat._ffi.signals import Uninterrupted
 
 T = TypeVar("T")
 

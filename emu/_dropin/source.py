@@ -12,7 +12,7 @@ import cffi
 
 from emu._dropin.host import MARK_VARIABLE
 from emu._rknn.library import VirtualRknn
-from npumat._library import include_folder, prototypes
+from npumat._ffi.library import include_folder, prototypes
 
 HERE = Path(__file__).resolve().parent
 #: The vendor's other exports, which run models.

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from npumat._checkpoint.text import brief, read_json
+from npumat._checkpoint.json_files import brief, read_json
 
 RAW = "load(path, raw=True) gives the tensors as they are stored"
 _COMPRESSED_FORMATS = (

@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 
 from npumat._checkpoint import weights
 from npumat._checkpoint.config import RAW, Config
-from npumat._checkpoint.container import Tensor
+from npumat._checkpoint.safetensors import Tensor
 from npumat._dtypes import Array
 from npumat._quant import AffineArray, MXArray
 

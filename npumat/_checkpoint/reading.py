@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from npumat._checkpoint import stored
+from npumat._checkpoint import npumat_format
 from npumat._checkpoint.config import Config, read_config
-from npumat._checkpoint.container import File, Tensor
 from npumat._checkpoint.layouts import Recipe, recognise
+from npumat._checkpoint.safetensors import File, Tensor
 from npumat._checkpoint.sources import model_folder, read_files
 
 _PLAIN_TYPES = ("F16", "BF16", "F32", "F64", "I64", "BOOL")
@@ -76,11 +76,11 @@ def as_path(path: Any) -> Path:
 
 def _owners(path: Path, files: list[File], tensors: dict[str, Tensor]) -> dict[str, Recipe]:
     """For each tensor that is part of a quantised array, the recipe of that array."""
-    ours = [file for file in files if stored.KEY in file.metadata]
+    ours = [file for file in files if npumat_format.KEY in file.metadata]
     owners = {
         part.name: recipe
         for file in ours
-        for recipe in stored.recipes(file)
+        for recipe in npumat_format.recipes(file)
         for part in recipe.parts
     }
     rest = {name: tensor for name, tensor in tensors.items() if name not in owners}

@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path, PureWindowsPath
 
-from npumat._checkpoint.container import File, Tensor, read_file
-from npumat._checkpoint.text import brief, read_json
+from npumat._checkpoint.json_files import brief, read_json
+from npumat._checkpoint.safetensors import File, Tensor, read_file
 
 _INDEX = ".safetensors.index.json"
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-)(\d{1,6})(\.safetensors)", re.IGNORECASE)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import npumat
-from npumat import _first_use as first_use
+from npumat._devices import first_use
+from npumat._devices.guard import Guard
 from npumat._dtypes import Array, by_name, is_float
-from npumat._guard import Guard
 from npumat.backend import Mode
 from npumat.testing import assert_product
 

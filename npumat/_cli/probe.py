@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from npumat._cli.probe_text import render
-    from npumat._registry import parse
+    from npumat._devices.registry import parse
 
     requirements = None
     if args.require:  # imported late, so that a shadowed `levelzero` is a finding like any other
@@ -119,7 +119,7 @@ def examine(source: str, names: list[str]) -> Iterator[Any]:
 
 
 def _survey(source: str) -> list[Facts]:
-    from npumat._registry import entry
+    from npumat._devices.registry import entry
 
     backend, _, chip = source.partition(":")
     if not chip:
@@ -130,7 +130,7 @@ def _survey(source: str) -> list[Facts]:
 
 
 def _try_opening(name: str) -> Facts:
-    from npumat._registry import entry
+    from npumat._devices.registry import entry
 
     package, _, target = name.partition(":")
     try:

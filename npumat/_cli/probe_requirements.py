@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from levelzero._pairing import all_of, any_of, element_type, offers
 from levelzero._records import DotProduct
-from npumat._registry import BACKENDS
+from npumat._devices.registry import BACKENDS
 
 PATHS = ("dp4a", "dpas", "bdpas")
 

@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _names(request: str | None, timeout: float) -> list[str]:
     from npumat._cli.checks import device_names
-    from npumat._registry import BACKENDS, parse
+    from npumat._devices.registry import BACKENDS, parse
 
     names = list(map(str, parse(request)))
     if (request or os.environ.get("NPUMAT_DEVICE") or "auto").strip().lower() != "auto":

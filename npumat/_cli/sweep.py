@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import npumat
+from npumat._devices.first_use import pattern
 from npumat._dtypes import Array, by_name
-from npumat._first_use import pattern
 
 PHASES = ("pack", "run", "unpack")
 _ROUNDS = 5

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from npumat._dtypes import Array
-from npumat._lowering.forms import Matrix, rearrange, shape_of
+from npumat._lowering.operand_types import Matrix, rearrange, shape_of
 from npumat._quant.rows import Rows
 
 Shape = tuple[int, ...]

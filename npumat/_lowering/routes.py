@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from npumat._dtypes import integer_range
-from npumat._lowering.forms import SCATTERED, Form, holds, sum_type
+from npumat._lowering.operand_types import SCATTERED, Form, holds, sum_type
 from npumat.backend import Mode
 
 STRATEGIES = ("auto", "scalar", "tensor_core", "residue_first", "autotune")

@@ -9,8 +9,8 @@ import numpy as np
 
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert, scale_sums
-from npumat._lowering.forms import Matrix
-from npumat._lowering.pieces import Piece
+from npumat._lowering.operand_types import Matrix
+from npumat._lowering.parts import Piece
 
 _FLOAT32 = np.dtype(np.float32)
 _LONGEST_OFFSET_RUN = (2**31 - 1) // 255**2

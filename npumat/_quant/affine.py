@@ -130,7 +130,7 @@ class AffineArray(QuantizedArray):
         The arguments are its weight_packed, weight_scale, weight_shape, weight_zero_point and
         weight_g_idx. `group_size` is needed only if the last group is short.
         """
-        from npumat._quant.compressed import read_compressed
+        from npumat._quant.compressed_tensors import read_compressed
 
         rows = read_compressed(packed, scale, shape, zero_point, g_idx, bits, group_size)
         return cls._imported(rows)

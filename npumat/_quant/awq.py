@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from npumat._dtypes import Array
-from npumat._quant.packing import empty_data, logical_shape, row_blocks, unpack_codes
-from npumat._quant.rows import Rows
-from npumat._quant.words import (
+from npumat._quant.int32_packing import (
     as_stored_scales,
     as_words,
     check_matrix,
@@ -17,6 +15,8 @@ from npumat._quant.words import (
     codes_to_words,
     transposed,
 )
+from npumat._quant.packing import empty_data, logical_shape, row_blocks, unpack_codes
+from npumat._quant.rows import Rows
 
 #: The column that each nibble of a word holds.
 _COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]

@@ -10,8 +10,8 @@ from npumat._arrays import check_size
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert
 from npumat._kernels.loader import native
-from npumat._quant.feeding import KERNEL_ELEMENTS, affine_arguments, as_matrix, flattened
 from npumat._quant.formats import MX_FORMATS, element_values, scale_values
+from npumat._quant.kernel_inputs import KERNEL_ELEMENTS, affine_arguments, as_matrix, flattened
 from npumat._quant.packing import logical_shape, per_element, row_blocks, unpack_codes
 from npumat._quant.rows import Rows
 

@@ -10,8 +10,8 @@ from npumat._dtypes import Array, DType, name_of
 from npumat._kernels.loader import native
 from npumat._quant.base import make_rows
 from npumat._quant.checks import as_integers, as_scales, narrowed, owned, per_group
-from npumat._quant.feeding import affine_arguments, as_matrix, flattened, float_matrices
 from npumat._quant.formats import AFFINE_FORMATS, group_count
+from npumat._quant.kernel_inputs import affine_arguments, as_matrix, flattened, float_matrices
 from npumat._quant.packing import each_group, empty_data, pack_into, per_element
 from npumat._quant.rows import Rows
 

@@ -8,8 +8,8 @@ from npumat._dtypes import Array, name_of
 from npumat._kernels.elementwise import rounded_to_odd
 from npumat._kernels.loader import native
 from npumat._quant.checks import narrowed
-from npumat._quant.feeding import as_matrix, float_matrices
 from npumat._quant.formats import BLOCK, MX_FORMATS, NAN_SCALE, Element, group_count
+from npumat._quant.kernel_inputs import as_matrix, float_matrices
 from npumat._quant.packing import empty_data, pack_into
 from npumat._quant.rows import Rows
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from npumat._quant.checks import as_integer
 from npumat._quant.formats import group_count
-from npumat._quant.rows import Rows
-from npumat._quant.words import (
+from npumat._quant.int32_packing import (
     PER_WORD,
     as_stored_scales,
     as_words,
@@ -21,6 +20,7 @@ from npumat._quant.words import (
     words_to_codes,
     words_to_data,
 )
+from npumat._quant.rows import Rows
 
 _ONES = {"int4": np.uint32(0x11111111), "int8": np.uint32(0x01010101)}
 

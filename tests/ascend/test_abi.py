@@ -6,7 +6,7 @@ import ascend
 from ascend._capi import HEADER
 from ascend._memory import TYPES
 from npumat._dtypes import by_name
-from npumat._library import constant, include_folder, prototypes
+from npumat._ffi.library import constant, include_folder, prototypes
 from tests.ascend.helpers import ABI, compile_c
 
 VALUES = ABI["constants"] | {n: v for members in ABI["enums"].values() for n, v in members.items()}

@@ -10,8 +10,8 @@ CHECK = runpy.run_path(str(ROOT / ".ci" / "check_imports.py"))
 @pytest.mark.parametrize(
     ("path", "line", "allowed"),
     [
-        ("npumat/_matmul.py", "import emu", False),
-        ("npumat/_matmul.py", "from npumat import torch", False),
+        ("npumat/_ops/matmul.py", "import emu", False),
+        ("npumat/_ops/matmul.py", "from npumat import torch", False),
         ("npumat/_cli/probe.py", "import emu", True),
         ("rknpu/_backend.py", "from npumat.backend import Backend", True),
         ("rknpu/_backend.py", "from emu import runtime", False),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import npumat as nm
-from npumat._handles import Handle
+from npumat._ffi.handles import Handle
 from tests.core.toy import Toy
 from tests.support import run_python
 

@@ -9,7 +9,7 @@ import pytest
 import levelzero
 import npumat as nm
 from levelzero._capi import HEADER, check
-from npumat._library import constant, prototypes
+from npumat._ffi.library import constant, prototypes
 from tests.levelzero.real_loader import compile_c
 from tests.support import DATA, run_python
 

@@ -103,7 +103,7 @@ def test_no_loader(machine, monkeypatch):
     def absent(name):
         raise FileNotFoundError(name)
 
-    monkeypatch.setattr("npumat._library.SharedObject", absent)
+    monkeypatch.setattr("npumat._ffi.library.SharedObject", absent)
     monkeypatch.setattr(_capi, "_find_loader", _capi._find_loader.__wrapped__)
     monkeypatch.delenv("NPUMAT_ZE_LIBRARY", raising=False)
     machine.remove(f"{GPU}/driver")

@@ -9,7 +9,7 @@ import cffi
 import pytest
 
 import rknpu
-from npumat._library import constant, declarations, include_folder, prototypes
+from npumat._ffi.library import constant, declarations, include_folder, prototypes
 from rknpu._capi import HEADER, prelude
 from rknpu._chips import TYPES, parse_version
 from tests.support import DATA, require, run_python

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import emu
-from npumat._library import prototypes
+from npumat._ffi.library import prototypes
 from tests.support import run_python
 from tests.virtual_cann.card import TO_DEVICE, TO_HOST, Card
 

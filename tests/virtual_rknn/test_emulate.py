@@ -13,7 +13,7 @@ import pytest
 
 from emu._dropin import build
 from npumat import UnavailableError
-from npumat._library import include_folder
+from npumat._ffi.library import include_folder
 from tests.support import ROOT, require, run_python
 from tests.virtual_rknn.api import virtual
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from npumat._library import prototypes
+from npumat._ffi.library import prototypes
 from tests.virtual_rknn.api import NATIVE, NORMAL, Matmul, tiled, virtual
 
 SINCE_2_0 = {

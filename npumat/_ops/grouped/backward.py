@@ -9,21 +9,21 @@ import numpy as np
 
 from npumat import _arguments as arguments
 from npumat._arrays import check_size
-from npumat._device import Device
+from npumat._devices.device import Device
+from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array, DType
-from npumat._grouped.forward import multiply_into
-from npumat._grouped.job import Job, check_job, check_weights, floats
-from npumat._grouped.native import is_native, native_backward
+from npumat._engine.weight import Product
 from npumat._kernels.elementwise import convert
 from npumat._lowering.batches import take
-from npumat._lowering.compute import reduce, reduced_form
-from npumat._lowering.finish import Ending
-from npumat._lowering.forms import Form, Matrix, form_of, shape_of
+from npumat._lowering.epilogue import Ending
+from npumat._lowering.operand_types import Form, Matrix, form_of, shape_of
+from npumat._lowering.precision import reduce, reduced_form
 from npumat._lowering.routes import Need
-from npumat._product import Product
+from npumat._ops.grouped.forward import multiply_into
+from npumat._ops.grouped.job import Job, check_job, check_weights, floats
+from npumat._ops.grouped.native import is_native, native_backward
 from npumat._quant import decode_rows
 from npumat._quant.rows import Rows
-from npumat._registry import DeviceLike, choose, parse
 
 _FLOAT32 = Ending(np.dtype(np.float32))
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from npumat._arguments import Call
-from npumat._device import Device
+from npumat._devices.device import Device
 from npumat._dtypes import Array
+from npumat._engine.weight import Product
 from npumat._lowering.batches import Shape, flatten, partners
-from npumat._lowering.finish import finish
-from npumat._lowering.forms import shape_of, sum_type
-from npumat._product import Product
+from npumat._lowering.epilogue import finish
+from npumat._lowering.operand_types import shape_of, sum_type
 
 
 def evaluate(

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from npumat._guard import guards
-from npumat._handles import Handle, observers
-from npumat._registry import open_new
+from npumat._devices.guard import guards
+from npumat._devices.registry import open_new
+from npumat._ffi.handles import Handle, observers
 
 
 @contextmanager

@@ -10,9 +10,9 @@ import numpy as np
 from npumat._dtypes import Array, by_name, is_float, name_of
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
-from npumat._lowering.forms import Matrix, shape_of
+from npumat._lowering.half_split import split
+from npumat._lowering.operand_types import Matrix, shape_of
 from npumat._lowering.routes import Route
-from npumat._lowering.terms import split
 from npumat._quant import decode_rows, unpack_codes
 from npumat._quant.rows import Rows
 

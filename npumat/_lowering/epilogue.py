@@ -8,7 +8,7 @@ import numpy as np
 
 from npumat._dtypes import Array, DType, by_name, integer_range, is_float, name_of
 from npumat._kernels.elementwise import convert
-from npumat._lowering.forms import Form, holds, result_type
+from npumat._lowering.operand_types import Form, holds, result_type
 
 _FLOAT_RESULTS = ("float16", "bfloat16", "float32", "float64")
 _COMPLEX_RESULTS = ("complex64", "complex128")

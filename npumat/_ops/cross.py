@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from npumat._arrays import as_array, check_size
-from npumat._device import Device
+from npumat._devices.device import Device
+from npumat._devices.first_use import check_cross
+from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array, DType, is_float
-from npumat._first_use import check_cross
-from npumat._registry import DeviceLike, choose, parse
 
 
 def cross(a: Any, b: Any, axis: int = -1, *, device: DeviceLike = None) -> Array:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from npumat._arrays import as_array, check_size
-from npumat._device import Device
+from npumat._devices.device import Device
+from npumat._devices.first_use import check_matrix_diag
+from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array, DType, integer_range
-from npumat._first_use import check_matrix_diag
-from npumat._registry import DeviceLike, choose, parse
 
 _ALIGNMENTS = ("RIGHT_LEFT", "LEFT_RIGHT", "LEFT_LEFT", "RIGHT_RIGHT")
 

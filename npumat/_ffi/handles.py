@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, Generic, TypeVar
 
 from npumat._errors import Error, UnavailableError
-from npumat._interrupts import Uninterrupted
+from npumat._ffi.signals import Uninterrupted
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Closing")

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npumat._checkpoint.container import TYPE_NAMES, File, Tensor
+from npumat._checkpoint.json_files import brief, is_count, is_shape, parse_object
 from npumat._checkpoint.layouts import Recipe
-from npumat._checkpoint.text import brief, is_count, is_shape, parse_object
+from npumat._checkpoint.safetensors import TYPE_NAMES, File, Tensor
 from npumat._dtypes import Array, name_of
 from npumat._quant import AffineArray, MXArray, QuantizedArray
 from npumat._quant.base import make_rows
 from npumat._quant.checks import as_integers, owned
 from npumat._quant.formats import BLOCK, FORMATS, MX_FORMATS, SCALE_TYPES, group_count, row_bytes
-from npumat._quant.words import (
+from npumat._quant.int32_packing import (
     codes_to_words,
     data_to_words,
     in_groups,

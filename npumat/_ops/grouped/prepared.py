@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from npumat import _arguments as arguments
-from npumat._device import Device
+from npumat._devices.device import Device
+from npumat._devices.guard import Resident
+from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array
+from npumat._engine.prepared_weight import KeptProduct, close_all, keep_all
+from npumat._engine.weight import public
 from npumat._errors import UnsupportedError
-from npumat._grouped.forward import by_expert
-from npumat._grouped.job import FLOATS, Job, check_job, check_weights, ending_for
-from npumat._grouped.native import has_experts, is_native, load_experts
-from npumat._guard import Resident
-from npumat._handles import Closing
-from npumat._kept import KeptProduct, close_all, keep_all
+from npumat._ffi.handles import Closing
 from npumat._lowering.batches import Shape, matrices, stack
-from npumat._lowering.compute import reduced_form
-from npumat._lowering.forms import Form
-from npumat._prepared import pickled, unpickled
-from npumat._product import public
-from npumat._registry import DeviceLike, choose, parse
+from npumat._lowering.operand_types import Form
+from npumat._lowering.precision import reduced_form
+from npumat._ops.grouped.forward import by_expert
+from npumat._ops.grouped.job import FLOATS, Job, check_job, check_weights, ending_for
+from npumat._ops.grouped.native import has_experts, is_native, load_experts
+from npumat._ops.prepared import pickled, unpickled
 
 
 def prepare_grouped(

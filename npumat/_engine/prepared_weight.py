@@ -8,14 +8,14 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from npumat._device import Device
+from npumat._devices.device import Device
+from npumat._devices.guard import CLOSED, Resident
 from npumat._dtypes import Array
-from npumat._guard import CLOSED, Resident
-from npumat._lowering.forms import Matrix, form_of, shape_of
-from npumat._lowering.pieces import Piece, encode, restore
+from npumat._engine.weight import Product, public
+from npumat._lowering.operand_types import Matrix, form_of, shape_of
+from npumat._lowering.parts import Piece, encode, restore
 from npumat._lowering.routes import Need, Route
 from npumat._lowering.sums import Factor
-from npumat._product import Product, public
 from npumat._quant.rows import Rows
 from npumat.backend import Mode
 

@@ -21,7 +21,7 @@ class MissingSymbolError(UnavailableError, AttributeError):
 
 def include_folder() -> Path:
     """include/, in an installed package or in a source tree."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     installed = package / "_include"
     return installed if installed.is_dir() else package.parent / "include"
 

@@ -13,8 +13,8 @@ from functools import cache
 from typing import Any, TypeVar
 
 from npumat._errors import Error, UnavailableError
-from npumat._handles import forked_message
-from npumat._interrupts import Uninterrupted
+from npumat._ffi.handles import forked_message
+from npumat._ffi.signals import Uninterrupted
 from npumat.backend import Backend, Experts, Weight
 
 T = TypeVar("T")

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 
 from npumat._dtypes import Array
+from npumat._engine.weight import Product
 from npumat._errors import DeviceError, UnsupportedError
-from npumat._lowering.forms import Matrix, shape_of
-from npumat._lowering.pieces import encode
+from npumat._lowering.operand_types import Matrix, shape_of
+from npumat._lowering.parts import encode
 from npumat._lowering.routes import Need, Route
-from npumat._product import Product
 from npumat._quant import decode_rows
 from npumat._quant.packing import row_blocks
 from npumat._quant.rows import Rows

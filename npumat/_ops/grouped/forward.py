@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from npumat import _arguments as arguments
-from npumat._device import Device
+from npumat._devices.device import Device
+from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array
-from npumat._grouped.job import Job, check_job, check_weights
-from npumat._grouped.native import has_experts, is_native, load_experts, used_experts
+from npumat._engine.weight import Product
 from npumat._lowering.batches import take
-from npumat._lowering.compute import reduce
-from npumat._lowering.finish import Ending, finish
-from npumat._lowering.forms import Matrix
+from npumat._lowering.epilogue import Ending, finish
+from npumat._lowering.operand_types import Matrix
+from npumat._lowering.precision import reduce
 from npumat._lowering.routes import Need
-from npumat._product import Product
-from npumat._registry import DeviceLike, choose, parse
+from npumat._ops.grouped.job import Job, check_job, check_weights
+from npumat._ops.grouped.native import has_experts, is_native, load_experts, used_experts
 
 
 def grouped_matmul(

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from npumat._device import Device
+from npumat._devices.device import Device
 from npumat._dtypes import Array, by_name
 from npumat._errors import UnsupportedError
-from npumat._lowering.forms import Matrix, form_of, shape_of
-from npumat._lowering.pieces import Piece, encode
+from npumat._lowering.operand_types import Matrix, form_of, shape_of
+from npumat._lowering.parts import Piece, encode
 from npumat._lowering.routes import Need, Route
 from npumat._lowering.sums import Factor, add_up
 from npumat._quant import from_rows
@@ -44,7 +44,7 @@ class Product:
         """`use` on the route that should multiply `a`."""
         if need.strategy != "autotune":
             return self.first_route(need, use)
-        from npumat._autotune import fastest
+        from npumat._engine.autotune import fastest
 
         return use(fastest(self, a, need))
 

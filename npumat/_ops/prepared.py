@@ -9,19 +9,19 @@ import numpy as np
 
 from npumat import _arguments as arguments
 from npumat import _shortcut as shortcut
-from npumat._device import Device
+from npumat._devices.device import Device
+from npumat._devices.guard import CLOSED
+from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array, DType
+from npumat._engine.executable import evaluate, is_empty
+from npumat._engine.prepared_weight import KeptProduct, close_all, keep_all
+from npumat._engine.weight import public
 from npumat._errors import UnsupportedError
-from npumat._evaluate import evaluate, is_empty
-from npumat._guard import CLOSED
-from npumat._handles import Closing
-from npumat._kept import KeptProduct, close_all, keep_all
+from npumat._ffi.handles import Closing
 from npumat._lowering.batches import Shape, matrices, stack
-from npumat._lowering.finish import Ending, choose_dtype
-from npumat._lowering.forms import Form, shape_of
-from npumat._matmul import deliver
-from npumat._product import public
-from npumat._registry import DeviceLike, choose, parse
+from npumat._lowering.epilogue import Ending, choose_dtype
+from npumat._lowering.operand_types import Form, shape_of
+from npumat._ops.matmul import deliver
 
 PICKLE_VERSION = 1
 #: The dtypes of a call's `a` and `out`.

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from npumat._devices.guard import Guard
 from npumat._dtypes import Array, DType, by_name
 from npumat._errors import UnsupportedError
-from npumat._guard import Guard
 from npumat._quant import AffineArray, MXArray, quantize
 from npumat.backend import Mode
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from npumat import _arguments as arguments
 from npumat._arrays import as_array, check_size
 from npumat._dtypes import Array, DType, by_name, is_float, name_of
-from npumat._grouped.routing import Routing, route
 from npumat._lowering.batches import Shape
-from npumat._lowering.compute import reduced_form
-from npumat._lowering.finish import Ending, choose_dtype
-from npumat._lowering.forms import Form, form_of
+from npumat._lowering.epilogue import Ending, choose_dtype
+from npumat._lowering.operand_types import Form, form_of
+from npumat._lowering.precision import reduced_form
 from npumat._lowering.routes import Need
+from npumat._ops.grouped.routing import Routing, route
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 

@@ -10,8 +10,7 @@ from npumat._arrays import as_array
 from npumat._dtypes import Array
 from npumat._quant.checks import as_integers, owned
 from npumat._quant.formats import AFFINE_FORMATS, group_count
-from npumat._quant.rows import Rows
-from npumat._quant.words import (
+from npumat._quant.int32_packing import (
     PER_WORD,
     as_stored_scales,
     as_words,
@@ -23,6 +22,7 @@ from npumat._quant.words import (
     words_to_codes,
     words_to_data,
 )
+from npumat._quant.rows import Rows
 
 
 def read_compressed(

@@ -6,7 +6,7 @@ import numpy as np
 
 from npumat._dtypes import Array, is_float
 from npumat._kernels.elementwise import quantize_rows, round_to_half
-from npumat._lowering.forms import Form, Matrix, form_of, shape_of
+from npumat._lowering.operand_types import Form, Matrix, form_of, shape_of
 from npumat._quant import decode_rows
 from npumat._quant.packing import row_blocks
 from npumat._quant.rows import Rows

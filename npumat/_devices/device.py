@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 from npumat._arrays import is_numeric
+from npumat._devices.first_use import check_mode
+from npumat._devices.guard import Guard
 from npumat._dtypes import as_dtype, name_of
 from npumat._errors import UnsupportedError
-from npumat._first_use import check_mode
-from npumat._guard import Guard
-from npumat._handles import Closing
+from npumat._ffi.handles import Closing
 from npumat._kernels import describe
-from npumat._lowering.compute import reduced_form
-from npumat._lowering.forms import Form
+from npumat._lowering.operand_types import Form
+from npumat._lowering.precision import reduced_form
 from npumat._lowering.routes import HALVES, Need, Route, check_strategy, routes, strategy_refusal
 from npumat._quant.formats import MX_FORMATS
 from npumat.backend import Backend, Mode

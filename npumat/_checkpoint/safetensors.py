@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npumat._checkpoint.text import (
+from npumat._checkpoint.json_files import (
     MOST_JSON_BYTES,
     brief,
     is_count,

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from npumat._device import Device
+from npumat._devices.device import Device
+from npumat._devices.first_use import check_backward, check_experts
+from npumat._devices.guard import Resident
 from npumat._dtypes import Array, name_of
-from npumat._first_use import check_backward, check_experts
-from npumat._grouped.job import Job
-from npumat._grouped.routing import Routing
-from npumat._guard import Resident
-from npumat._lowering.forms import Form
+from npumat._lowering.operand_types import Form
+from npumat._ops.grouped.job import Job
+from npumat._ops.grouped.routing import Routing
 from npumat.backend import Backend
 
 

@@ -1,0 +1,1 @@
+"""What every binding shares: finding libraries, owning C handles, signals and fork."""

@@ -1,7 +1,0 @@
-"""Grouped (mixture-of-experts) products."""
-
-from npumat._grouped.backward import grouped_matmul_backward
-from npumat._grouped.forward import grouped_matmul
-from npumat._grouped.prepared import PreparedGrouped, prepare_grouped
-
-__all__ = ["PreparedGrouped", "grouped_matmul", "grouped_matmul_backward", "prepare_grouped"]
