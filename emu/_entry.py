@@ -45,9 +45,9 @@ def runtime_of(device: Device) -> Runtime:
 
 def open_backend(target: str | None, **options: Any) -> Backend:
     if target is None:
-        from emu._backend import EmuBackend
+        from emu._cpu.backend import CpuBackend
 
-        return EmuBackend(**options)
+        return CpuBackend(**options)
     virtual = options.pop("runtime", None) or runtime(target)
     if not isinstance(virtual, Runtime) or virtual.chip != target:
         raise ValueError(f"runtime must come from emu.runtime({target!r})")

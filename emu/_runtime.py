@@ -98,7 +98,7 @@ class Runtime(ABC):
 
     def _product(self, a: Array, b: Array, out: Array | None = None) -> Array:
         """The float32 or int32 sums of `a @ b`, under the faults that change numbers."""
-        from emu._products import product
+        from emu._cpu.virtual_product import product
 
         if self.faults.flush_subnormals:
             a, b = _flushed(a), _flushed(b)

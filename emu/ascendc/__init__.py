@@ -3,8 +3,8 @@
 Names follow the C++ ones in snake case. Whatever breaks a documented rule raises RuleError.
 """
 
-from emu.ascendc._lay_out import E1M2Array, lay_out_a, lay_out_b
 from emu.ascendc._matmul import Matmul, TPipe, regist_matmul_obj
+from emu.ascendc._packing import E1M2Array, lay_out_a, lay_out_b
 from emu.ascendc._rules import RuleError
 from emu.ascendc._tensors import GlobalTensor, LocalTensor
 from emu.ascendc._tiling import MatmulApiTiling, TCubeTiling

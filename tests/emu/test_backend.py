@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 import npumat as nm
-from emu._backend import EmuBackend
-from emu._products import product
+from emu._cpu.backend import CpuBackend
+from emu._cpu.virtual_product import product
 from npumat import _kernels
 from npumat._dtypes import by_name
 from npumat._kernels import loader
 from tests.kernels.test_elementwise import VIEWS
 from tests.kernels.test_products import integers
 
-MODES = EmuBackend().modes()
+MODES = CpuBackend().modes()
 
 
 def operand(name, shape):
@@ -35,7 +35,7 @@ def values_of(b):
 def test_every_mode_multiplies_and_reads_back(isa, mode, keep):
     for m, k, n in ((1, 1, 1), (2, 32, 9), (3, 77, 70), (25, 161, 67)):
         (a, a_values), (b, b_values) = operand(mode.a, (m, k)), operand(mode.b, (k, n))
-        weight = EmuBackend().load(mode, b, keep=keep)
+        weight = CpuBackend().load(mode, b, keep=keep)
         out = np.full((m, n), 77, mode.c)
         weight.multiply(a, out)
         inexact = mode.b.startswith("affine_")
@@ -47,7 +47,7 @@ def test_every_mode_multiplies_and_reads_back(isa, mode, keep):
 @pytest.mark.parametrize("mode", [m for m in MODES if "auto" not in m.strategies], ids=str)
 def test_the_reference_modes_use_none_of_our_c(mode):
     (a, _), (b, _) = operand(mode.a, (40, 100)), operand(mode.b, (100, 50))
-    weight = EmuBackend().load(mode, b, keep=True)
+    weight = CpuBackend().load(mode, b, keep=True)
     loader.native.cache_clear()
     weight.multiply(a, np.empty((40, 50), mode.c))
     assert loader.native.cache_info().misses == 0
@@ -57,8 +57,8 @@ def test_the_reference_modes_use_none_of_our_c(mode):
 def test_only_a_kept_weight_is_a_copy(order):
     b = np.ones((100, 100), np.float16, order=order)
     mode = next(mode for mode in MODES if mode.b == "float16")
-    assert np.shares_memory(EmuBackend().load(mode, b, keep=False).read(), b)
-    assert not np.shares_memory(EmuBackend().load(mode, b, keep=True).read(), b)
+    assert np.shares_memory(CpuBackend().load(mode, b, keep=False).read(), b)
+    assert not np.shares_memory(CpuBackend().load(mode, b, keep=True).read(), b)
 
 
 @pytest.mark.parametrize("name", ["float16", "int8", "int4", "affine_int4", "mxfp4_e2m1"])
@@ -69,7 +69,7 @@ def test_a_kept_weight_stays_packed(name):
     if not isinstance(b, np.ndarray):
         packed += b.scales.nbytes
     tracemalloc.start()
-    weight = EmuBackend().load(mode, b, keep=True)
+    weight = CpuBackend().load(mode, b, keep=True)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert packed <= weight.nbytes <= held <= 1.15 * packed
@@ -108,7 +108,7 @@ def test_residue_first_sums_the_partial_tile_apart():
 
 
 def test_it_describes_its_kernels_and_takes_no_options():
-    assert EmuBackend().describe()["kernels"] == _kernels.describe()
+    assert CpuBackend().describe()["kernels"] == _kernels.describe()
     assert not any("tensor_core" in mode.strategies for mode in MODES)
     with pytest.raises(TypeError, match="cores"):
         nm.device("emu", cores=[0])

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from emu._cpu.products import dense_product
 from npumat import _kernels
 from npumat._kernels.loader import native
-from npumat._kernels.products import dense_product
 from tests.support import run_python
 
 in_c = pytest.mark.skipif(_kernels.describe() == "numpy", reason="the C kernels are not in use")
@@ -18,7 +18,7 @@ PRELUDE = """
 import os, threading
 import numpy as np
 from npumat._kernels.loader import native
-from npumat._kernels.products import dense_product
+from emu._cpu.products import dense_product
 
 def works(n=2000):
     out = np.empty((1, n), np.int32)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from emu._cpu import blas, products
 from npumat import _kernels
 from npumat._dtypes import by_name
-from npumat._kernels import panels, products
 from npumat._kernels.loader import native
 from npumat._quant import Rows, decode_rows
 from tests.kernels.test_elementwise import FLOATS, VIEWS
@@ -213,7 +213,7 @@ def test_int64_products_are_exact(a_bits, b_bits):
     a = integers((5, 100), np.int64, -(2**a_bits), 2**a_bits)
     b = integers((7, 100), np.int64, -(2**b_bits), 2**b_bits)
     out = np.empty((5, 7), np.int64)
-    panels.int64_product(a, b, out)
+    blas.int64_product(a, b, out)
     assert out.tolist() == (a.astype(object) @ b.astype(object).T).tolist()
 
 

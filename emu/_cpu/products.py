@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from emu._cpu import blas
 from npumat._dtypes import Array, name_of
-from npumat._kernels import panels
 from npumat._kernels.elementwise import contiguous_rows, convert
 from npumat._kernels.loader import native
 from npumat._quant import decode_rows
@@ -77,9 +77,9 @@ def _multiply_transposed(kernels: Any, name: str, a: Array, b: Array, out: Array
 
 def _dense_on_blas(a: Array, b: Array, out: Array, by_columns: bool) -> None:
     if b.dtype == np.float32:
-        panels.blas_product(a, b, out)
+        blas.blas_product(a, b, out)
         return
-    product = panels.integer_product if b.dtype == np.int8 else panels.float_product
+    product = blas.integer_product if b.dtype == np.int8 else blas.float_product
     product(a, lambda rows, panel: convert(b[rows], panel.dtype, panel), out, transposed=by_columns)
 
 
@@ -91,7 +91,7 @@ def quantized_product(a: Array, b: Rows, out: Array) -> None:
         factors = (b.scales, name_of(b.scales.dtype), b.zero_points, b.group_size)
         kernels.multiply_rows(name, contiguous_rows(a), contiguous_rows(b.data), out, *factors)
         return
-    panels.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
+    blas.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
 
 
 def _kernels_read(b: Rows) -> bool:
@@ -107,7 +107,7 @@ def nibble_product(a: Array, b: Array, out: Array) -> None:
     if kernels is not None:
         kernels.multiply_rows("int4", contiguous_rows(a), b, out)
         return
-    panels.integer_product(a, lambda rows, panel: np.copyto(panel, unpack_nibbles(b[rows], k)), out)
+    blas.integer_product(a, lambda rows, panel: np.copyto(panel, unpack_nibbles(b[rows], k)), out)
 
 
 def pack_nibbles(codes: Array) -> Array:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from emu._cpu import blas
+from emu._cpu.products import unpack_nibbles
 from npumat._dtypes import Array
-from npumat._kernels import panels
-from npumat._kernels.products import unpack_nibbles
 from npumat._quant.decode import _values
 from npumat._quant.rows import Rows
 
@@ -14,18 +14,18 @@ _TILE = 32
 
 
 def dense_product(a: Array, b: Array, out: Array) -> None:
-    product = panels.integer_product if b.dtype == np.int8 else panels.float_product
+    product = blas.integer_product if b.dtype == np.int8 else blas.float_product
     with np.errstate(all="ignore"):
         product(a, lambda rows, panel: np.copyto(panel, b[rows]), out, transposed=b.flags.fnc)
 
 
 def nibble_product(a: Array, b: Array, out: Array) -> None:
     k = a.shape[1]
-    panels.integer_product(a, lambda rows, panel: np.copyto(panel, unpack_nibbles(b[rows], k)), out)
+    blas.integer_product(a, lambda rows, panel: np.copyto(panel, unpack_nibbles(b[rows], k)), out)
 
 
 def quantized_product(a: Array, b: Rows, out: Array) -> None:
-    panels.float_product(a, lambda rows, to: np.copyto(to, _values(b.select(rows), to.dtype)), out)
+    blas.float_product(a, lambda rows, to: np.copyto(to, _values(b.select(rows), to.dtype)), out)
 
 
 def residue_first_product(a: Array, b: Array, out: Array) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from emu._cpu.blas import integer_product
+from emu._cpu.products import dense_product
 from npumat._dtypes import Array, name_of
 from npumat._kernels.elementwise import convert
-from npumat._kernels.panels import integer_product
-from npumat._kernels.products import dense_product
 
 _FLOAT32 = np.dtype(np.float32)
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from emu import _reference, _weights
+from emu._cpu import blas, products, reference, weights
 from npumat import _kernels
 from npumat._dtypes import Array
-from npumat._kernels import panels, products
 from npumat.backend import Backend, Mode, Weight
 
 _DENSE = ("float32", "float16", "bfloat16")
@@ -26,12 +25,12 @@ _QUANTIZED = (
 )
 
 
-def _table() -> dict[Mode, _weights.Product]:
+def _table() -> dict[Mode, weights.Product]:
     """Each mode, and the function that computes it."""
-    table: dict[Mode, _weights.Product] = {}
+    table: dict[Mode, weights.Product] = {}
     for source, strategies, variant in (
         (products, ("auto",), "SIMD kernels and BLAS"),
-        (_reference, ("scalar", "autotune"), "plain NumPy"),
+        (reference, ("scalar", "autotune"), "plain NumPy"),
     ):
         for b in _DENSE:
             table[Mode("float32", b, "float32", strategies, variant)] = source.dense_product
@@ -40,12 +39,12 @@ def _table() -> dict[Mode, _weights.Product]:
         table[Mode("int8", "int8", "int32", strategies, variant)] = source.dense_product
         table[Mode("int8", "int4", "int32", strategies, variant)] = source.nibble_product
     either = ("auto", "scalar")
-    table[Mode("int64", "int64", "int64", either, "exact on BLAS")] = panels.int64_product
+    table[Mode("int64", "int64", "int64", either, "exact on BLAS")] = blas.int64_product
     for name in ("float64", "complex64", "complex128"):
-        table[Mode(name, name, name, either, "BLAS")] = panels.blas_product
+        table[Mode(name, name, name, either, "BLAS")] = blas.blas_product
     for name in ("float16", "bfloat16"):
         mode = Mode(name, name, "float32", ("residue_first",), "partial K32 tile first")
-        table[mode] = _reference.residue_first_product
+        table[mode] = reference.residue_first_product
     return table
 
 
@@ -53,7 +52,7 @@ _PRODUCTS = _table()
 _MODES = tuple(_PRODUCTS)
 
 
-class EmuBackend(Backend):
+class CpuBackend(Backend):
     emulated = True
     thread_safe = True
     check_shapes = ((3, 64, 24), (33, 96, 24))  # the kernels for few rows, and for many
@@ -68,22 +67,22 @@ class EmuBackend(Backend):
     def load(self, mode: Mode, b: Any, *, keep: bool) -> Weight:
         product = _PRODUCTS[mode]
         if not isinstance(b, np.ndarray):
-            return _weights.Quantized(product, b, keep)
+            return weights.Quantized(product, b, keep)
         if mode.b != "int4":
-            return _weights.Dense(product, b, keep)
+            return weights.Dense(product, b, keep)
         if keep:
-            return _weights.Nibbles(product, b)
-        return _weights.Dense(_PRODUCTS[mode._replace(b="int8")], b, keep)
+            return weights.Nibbles(product, b)
+        return weights.Dense(_PRODUCTS[mode._replace(b="int8")], b, keep)
 
     def cross(self, a: Array, b: Array) -> Array:
-        from emu._cross import cross
+        from emu._cpu.cross import cross
 
         return cross(a, b)
 
     def matrix_diag(
         self, x: Array, k: tuple[int, int], shape: tuple[int, int], padding: Array, align: str
     ) -> Array:
-        from emu._matrix_diag import matrix_diag
+        from emu._cpu.matrix_diag import matrix_diag
 
         return matrix_diag(x, k, shape, padding, align)
 

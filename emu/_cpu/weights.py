@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from emu._cpu import products
 from npumat._dtypes import Array
-from npumat._kernels import products
 from npumat._kernels.elementwise import convert
 from npumat._quant import from_rows
 from npumat._quant.rows import Rows
