@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # What a build depends on: a change to any of these installs again.
-SOURCES := pyproject.toml setup.py $(shell find npumat/_kernels/c -type f)
+SOURCES := pyproject.toml setup.py $(shell find npumat/_kernels/c rknpu/_host/c -type f)
 
 .PHONY: demo test lint bench soak clean
 
@@ -26,7 +26,7 @@ soak: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --exhaustive tests/conformance/test_faults.py
 
 clean:
-	rm -rf $(VENV) build *.egg-info npumat/_kernels/*.so
+	rm -rf $(VENV) build *.egg-info npumat/_kernels/*.so rknpu/_host/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -6,6 +6,7 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 
 KERNELS = Path("npumat/_kernels/c")
+FAMILIES = [*KERNELS.iterdir(), *Path("rknpu/_host/c").iterdir()]
 PACKAGES = ("npumat", "rknpu", "levelzero", "ascend", "emu")
 FLAGS = [] if sys.platform == "win32" else ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off"]
 
@@ -13,7 +14,7 @@ FLAGS = [] if sys.platform == "win32" else ["-O3", "-g0", "-std=gnu11", "-ffp-co
 def extension(folder: Path) -> Extension:
     """One module for each folder of C files. Where it cannot be built, NumPy does its work."""
     return Extension(
-        f"npumat._kernels._c_{folder.name}",
+        ".".join([*folder.parts[:-2], f"_c_{folder.name}"]),
         sources=sorted(path.as_posix() for path in folder.glob("*.c")),
         depends=sorted(path.as_posix() for path in [*KERNELS.glob("*.h"), *folder.glob("*.h")]),
         include_dirs=[str(KERNELS)],
@@ -30,5 +31,5 @@ setup(
     package_dir={"npumat._include": "include"},
     package_data={"": ["py.typed", "*.h", "*.c", "*.cl", "*.spv", "*.json"]},
     include_package_data=False,
-    ext_modules=[extension(folder) for folder in sorted(KERNELS.iterdir()) if folder.is_dir()],
+    ext_modules=[extension(folder) for folder in sorted(FAMILIES) if folder.is_dir()],
 )

@@ -10,22 +10,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rknpu._buffers import Buffer
     from rknpu._capi import load
-    from rknpu._context import Context
-    from rknpu._handles import Npu
+    from rknpu._objects.buffer import Buffer
+    from rknpu._objects.context import Context
+    from rknpu._objects.npu import Npu
 
     ffi: Any
     lib: Any
 
 __all__ = ["Buffer", "Context", "Npu", "load"]  # not ffi or lib, which `import *` would load
 
-_HOMES = {"Buffer": "_buffers", "Context": "_context", "Npu": "_handles", "load": "_capi"}
+_MODULES = {
+    "Buffer": "_objects.buffer",
+    "Context": "_objects.context",
+    "Npu": "_objects.npu",
+    "load": "_capi",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        value = getattr(import_module(f"rknpu.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        value = getattr(import_module(f"rknpu.{_MODULES[name]}"), name)
     elif name in ("ffi", "lib"):
         capi = import_module("rknpu._capi")
         value = capi.get_ffi() if name == "ffi" else capi.load()

@@ -12,7 +12,7 @@ from npumat._dtypes import Array
 from npumat._errors import DeviceError
 from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library
-from rknpu import _turnstile
+from rknpu import _library_lock
 from rknpu._capi import check, failure
 
 NORMAL, NATIVE, TRANSPOSED = 0, 1, 2
@@ -52,7 +52,7 @@ class Calls:
         self.has_flags = hasattr(lib, "rknn_create_mem2")
         names = ("rknn_matmul_create_dynamic_shape", "rknn_matmul_create_dyn_shape")
         self.create_dynamic = next((name for name in names if hasattr(lib, name)), None)
-        self.turnstile = _turnstile.shared()
+        self.turnstile = _library_lock.shared()
 
     def address(self, pointer: Any) -> int:
         return int(self.ffi.cast("uintptr_t", pointer))

@@ -11,12 +11,12 @@ from typing import Any
 
 
 @cache
-def native(family: str) -> Any:
-    """The module built from c/`family`/, or None if it is absent or NPUMAT_NATIVE=0."""
+def native(family: str, package: str = "npumat._kernels") -> Any:
+    """The module built from the package's c/`family`/, or None if it is absent or NPUMAT_NATIVE=0."""
     if os.environ.get("NPUMAT_NATIVE", "").strip() == "0":
         return None
     try:
-        return import_module(f"npumat._kernels._c_{family}")
+        return import_module(f"{package}._c_{family}")
     except ImportError:
         return None
 

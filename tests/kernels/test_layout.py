@@ -11,9 +11,9 @@ import warnings
 import numpy as np
 import pytest
 
-from npumat._kernels import layout
-from npumat._kernels.crew import Crew
 from npumat._kernels.loader import native
+from rknpu._host import layout
+from rknpu._host.dispatch import Crew
 from tests.operands import laid_out
 from tests.support import require
 
@@ -124,7 +124,7 @@ def test_opposite_infinities_add_without_a_warning(isa):
 
 
 def test_the_c_kernels_refuse_what_would_overrun():
-    require(native("layout"), "the C kernels are not built")
+    require(native("layout", "rknpu._host"), "the C kernels are not built")
     x, raw, out = np.zeros((32, 32), np.int8), np.zeros(1024, np.uint8), np.zeros((4, 8), np.int32)
     for message, call in [
         ("wrong size", lambda: layout.pack_b(x, raw[1:], 32, 32, (32, 32), False)),

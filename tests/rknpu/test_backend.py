@@ -12,9 +12,9 @@ import pytest
 
 import npumat as nm
 from npumat._kernels import forced
-from npumat._kernels import layout as kernels
-from rknpu import _resources
-from rknpu._layouts import host_dtype
+from rknpu._backend import cache
+from rknpu._host import layout as kernels
+from rknpu._objects.layouts import host_dtype
 from tests.rknpu.board import Board, assert_exact, small
 
 LAYERS = [(64, 192), (192, 96), (96, 256), (128, 128), (64, 384), (256, 96), (160, 96)]
@@ -198,7 +198,7 @@ def test_endless_new_shapes_stay_within_bounds():
 
 @pytest.mark.rig
 def test_more_shapes_than_descriptors_evict_few(rk3588, monkeypatch):
-    monkeypatch.setattr(_resources, "_MOST_FDS", 9 * 6)
+    monkeypatch.setattr(cache, "_MOST_FDS", 9 * 6)
     device, weights = rk3588.device(cores=[0]), [small((32 * n, 32)) for n in range(1, 9)]
     layers = [nm.prepare(b, device=device) for b in weights]
 

@@ -12,9 +12,9 @@ import pytest
 
 import npumat as nm
 import rknpu
-from rknpu import _buffers
 from rknpu._chips import CHIPS, TYPES
-from rknpu._layouts import host_dtype
+from rknpu._objects import buffer as _buffers
+from rknpu._objects.layouts import host_dtype
 from tests.rknpu.board import Board, assert_exact, small
 from tests.support import run_python
 

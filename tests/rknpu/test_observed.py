@@ -8,8 +8,8 @@ import pytest
 from npumat import UnsupportedError
 from rknpu._calls import NATIVE, Info, Shape
 from rknpu._chips import CHIPS, KNOWN_RUNTIME, TYPES
-from rknpu._layouts import stored_b
-from rknpu._rules import check_info, sizes
+from rknpu._objects.layouts import stored_b
+from rknpu._objects.rules import check_info, sizes
 from tests.rknpu.board import observed
 
 

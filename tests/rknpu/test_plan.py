@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rknpu._backend.core_context import Key
+from rknpu._backend.memory import FreeList
+from rknpu._backend.tiling import ROWS, SCRATCH, alternatives, plan, routes, row_tiles
 from rknpu._chips import CHIPS, KNOWN_RUNTIME, nbytes
-from rknpu._memory import FreeList
-from rknpu._plan import ROWS, SCRATCH, alternatives, plan, routes, row_tiles
-from rknpu._rules import check_info
-from rknpu._stations import Key
+from rknpu._objects.rules import check_info
 
 VERSIONS = [KNOWN_RUNTIME, (1, 5, 2), (1, 6, 0), (2, 0, 0), (2, 5, 0), None]
 lengths = st.integers(1, 300) | st.integers(1, 200_000)

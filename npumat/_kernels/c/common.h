@@ -199,7 +199,7 @@ NM_INLINE float nm_from_bfloat(uint16_t bits) { return nm_float((uint32_t)bits <
 
 /* ---- The module ---- */
 
-/* Defines npumat._kernels._c_<family>. Use it once in a family. */
+/* Defines the module _c_<family>. Use it once in a family. */
 #define NM_MODULE(family, methods)                                                        \
     PyMODINIT_FUNC PyInit__c_##family(void) {                                             \
         static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_c_" #family, NULL, -1,  \

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from npumat._dtypes import Array
-from npumat._kernels import layout
-from npumat._kernels.crew import Crew, Outcome, Step
 from npumat.backend import Weight
+from rknpu._backend.cache import Place, Resources
+from rknpu._backend.core_context import Block, Station
+from rknpu._backend.memory import forget_views
+from rknpu._backend.tiling import Plan, row_tiles
 from rknpu._calls import TO_DEVICE
 from rknpu._capi import failure
-from rknpu._memory import forget_views
-from rknpu._plan import Plan, row_tiles
-from rknpu._resources import Place, Resources
-from rknpu._stations import Block, Station
+from rknpu._host import layout
+from rknpu._host.dispatch import Crew, Outcome, Step
 
 _LANE_CALLS = (
     "rknn_matmul_run",

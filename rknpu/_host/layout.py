@@ -19,7 +19,7 @@ def pack_b(b: Array, out: Array, k: int, n: int, tile: tuple[int, int], nibbles:
     `out` is only written, in whole aligned tiles, as non-cacheable memory requires.
     """
     tile_n, tile_k = tile
-    if (kernels := native("layout")) is not None:
+    if (kernels := native("layout", "rknpu._host")) is not None:
         if b.itemsize not in b.strides:
             b = np.ascontiguousarray(b)
         kernels.pack_b(b, out, k, n, tile_n, tile_k, nibbles)
@@ -42,7 +42,7 @@ def unpack_b(
 
 def pack_a(a: Array, out: Array, m: int, k: int, group: int, nibbles: bool) -> None:
     """Write `a`, of 1- or 2-byte elements and padded to `m` by `k`, to the bytes `out`."""
-    if (kernels := native("layout")) is not None:
+    if (kernels := native("layout", "rknpu._host")) is not None:
         if a.strides[1] != a.itemsize:
             a = np.ascontiguousarray(a)
         kernels.pack_a(a, out, m, k, group, nibbles)
@@ -55,7 +55,7 @@ def unpack_c(c: Array, group: int, m: int, out: Array, add: bool) -> None:
 
     `c` is float32, int32 or int16; `out` is float32 or int32, with contiguous rows.
     """
-    if (kernels := native("layout")) is not None:
+    if (kernels := native("layout", "rknpu._host")) is not None:
         kernels.unpack_c(c, group, m, out, add, out.dtype.kind == "f")
         return
     rows, columns = out.shape

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from npumat._dtypes import Array, DType, by_name
-from npumat._kernels import layout
 from rknpu._calls import NATIVE, NORMAL, PER_GROUP, Info
 from rknpu._chips import TYPES, Chip, Tile, nbytes
+from rknpu._host import layout
 
 
 def host_dtype(element: str) -> DType:

@@ -1,4 +1,4 @@
-/* The tiled layouts of Rockchip's NPUs. npumat/_kernels/layout.py describes them. */
+/* The tiled layouts of Rockchip's NPUs. rknpu/_host/layout.py describes them. */
 #ifndef NPUMAT_LAYOUT_H
 #define NPUMAT_LAYOUT_H
 

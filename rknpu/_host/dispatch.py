@@ -20,8 +20,8 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from npumat._dtypes import Array
-from npumat._kernels.layout import unpack_c
 from npumat._kernels.loader import native
+from rknpu._host.layout import unpack_c
 
 Step: TypeAlias = "tuple[Any, ...]"
 #: The address and status of a call that failed (or 0 and 0), and the most seconds that a lane
@@ -42,7 +42,7 @@ class Crew:
 
     def run(self, lanes: list[list[Step]], out: Array, add: bool) -> Outcome:
         """Returns when every lane has ended."""
-        kernels = native("layout")
+        kernels = native("layout", "rknpu._host")
         if kernels is None:
             return self._run_in_python(lanes, out, add)
         if self._native is None:

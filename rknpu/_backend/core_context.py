@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from npumat._dtypes import Array, by_name
 from npumat._errors import DeviceError, UnsupportedError
 from npumat._ffi.handles import Handle
-from npumat._kernels.crew import Step
+from rknpu._backend.memory import NO_BYTES, Extent, Memory, close_all, forget_views
+from rknpu._backend.tiling import Part, Plan
 from rknpu._calls import FROM_DEVICE, NATIVE, NORMAL, Info, Shape
 from rknpu._capi import check
 from rknpu._chips import nbytes
 from rknpu._discovery import Connection
-from rknpu._memory import NO_BYTES, Extent, Memory, close_all, forget_views
-from rknpu._plan import Part, Plan
+from rknpu._host.dispatch import Step
 
 
 class Key(NamedTuple):

@@ -1,4 +1,4 @@
-/* Runs lanes of blocking C calls at once. npumat/_kernels/crew.py describes the steps.
+/* Runs lanes of blocking C calls at once. rknpu/_host/dispatch.py describes the steps.
  *
  * These threads sleep in the NPU's driver, so their number follows its cores and not the CPU's:
  * that is why they are not the pool's. */

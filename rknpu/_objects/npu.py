@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from npumat._errors import UnsupportedError
 from npumat._ffi.handles import Closing, expect, whole_number
 from npumat._ffi.library import Library
-from rknpu._buffers import Buffer, allocate, import_buffer
+from rknpu._backend.memory import close_all
 from rknpu._calls import (
     MAX_BUFFER,
     NATIVE,
@@ -22,9 +22,9 @@ from rknpu._calls import (
     Shape,
 )
 from rknpu._chips import TYPES
-from rknpu._context import Context
 from rknpu._discovery import connect
-from rknpu._memory import close_all
+from rknpu._objects.buffer import Buffer, allocate, import_buffer
+from rknpu._objects.context import Context
 
 T = TypeVar("T", Buffer, Context)
 _TYPES = {type_.name.lower().removeprefix("rknn_"): code for code, type_ in TYPES.items()}

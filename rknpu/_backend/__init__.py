@@ -7,14 +7,14 @@ from dataclasses import asdict
 from typing import Any
 
 from npumat._dtypes import Array
-from npumat._kernels.crew import Crew
 from npumat.backend import Backend, Mode, Weight
+from rknpu._backend.cache import Resources
+from rknpu._backend.memory import Heap, close_all
+from rknpu._backend.tiling import Plan, Route, alternatives, plan, routes
+from rknpu._backend.weight import NpuWeight, Totals
 from rknpu._chips import DOMAIN_BYTES, KNOWN_RUNTIME
 from rknpu._discovery import Connection
-from rknpu._memory import Heap, close_all
-from rknpu._plan import Plan, Route, alternatives, plan, routes
-from rknpu._resources import Resources
-from rknpu._weights import NpuWeight, Totals
+from rknpu._host.dispatch import Crew
 
 #: What weights leave of a domain, for the contexts' command lists.
 _DOMAIN_RESERVE = 64 << 20

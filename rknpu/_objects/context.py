@@ -12,13 +12,13 @@ import numpy as np
 from npumat._dtypes import Array
 from npumat._errors import UnavailableError, UnsupportedError
 from npumat._ffi.handles import Closing, Handle, expect, whole_number
-from rknpu import _layouts, _rules
-from rknpu._buffers import Buffer, allocate
+from rknpu._backend.memory import close_all
 from rknpu._calls import FROM_DEVICE, PER_LAYER, TO_DEVICE, Info
 from rknpu._capi import check
 from rknpu._chips import TYPES
 from rknpu._discovery import Connection
-from rknpu._memory import close_all
+from rknpu._objects import layouts, rules
+from rknpu._objects.buffer import Buffer, allocate
 
 #: The NPU reads and writes 16 bytes at a time.
 _ALIGNMENT = 16
@@ -52,7 +52,7 @@ class Context(Closing):
     __module__ = "rknpu"
 
     def __init__(self, npu: Connection, info: Info) -> None:
-        _rules.check_info(info, npu.chip, npu.version)
+        rules.check_info(info, npu.chip, npu.version)
         self._npu, self._info, self._type = npu, info, TYPES[info.type]
         self._lib, self._turnstile = npu.calls.lib, npu.calls.turnstile
         self._lock = threading.RLock()
@@ -84,7 +84,7 @@ class Context(Closing):
     def set_core_mask(self, mask: int) -> None:
         """Run on the core of this one bit, or with 0 on the least busy one."""
         mask = whole_number(mask, "mask", 0, 0xFFFF)
-        _rules.check_core_mask(mask, self._npu.chip)
+        rules.check_core_mask(mask, self._npu.chip)
         with self._turn() as context:
             if self._npu.chip.cores > 1:  # with one core the call always fails
                 self._call("rknn_matmul_set_core_mask", context, mask)
@@ -92,7 +92,7 @@ class Context(Closing):
     def set_quant_params(self, scales: Any, zero_points: Any = None, *, name: str = "B") -> None:
         """Set B's scales: N of them for each channel, or (K / group_size, N) for each group."""
         self._element(name)
-        count = _rules.scale_count(self._info, self._shape, name)
+        count = rules.scale_count(self._info, self._shape, name)
         if zero_points is not None and np.any(zero_points):
             raise UnsupportedError("the library ignores zero_points; subtract them yourself")
         values = np.array(scales, np.float32, order="C")
@@ -150,9 +150,9 @@ class Context(Closing):
         with self._turn() as context:
             values = self._checked(name, matrix)
             if name == "B":
-                raw = _layouts.stored_b(values, self._info, self._npu.chip)
+                raw = layouts.stored_b(values, self._info, self._npu.chip)
             else:
-                raw = _layouts.stored_rows(values, self._type.a, self._group("A"))
+                raw = layouts.stored_rows(values, self._type.a, self._group("A"))
             binding = self._bound(name)
             binding.buffer.view(np.uint8, raw.size, binding.offset)[:] = raw
             if name == "B":
@@ -183,7 +183,7 @@ class Context(Closing):
                 raise ValueError(f"there is no C for shape {self.shape}; call run first")
             buffer, offset, _ = self._bound("C")
             raw = buffer.view(np.uint8, self._size("C"), offset)
-            return _layouts.matrix_c(raw, self._type.c, self._shape.m, self._group("C"))
+            return layouts.matrix_c(raw, self._type.c, self._shape.m, self._group("C"))
 
     def close(self) -> None:
         """Harmless when repeated. A call in another thread finishes first."""
@@ -227,7 +227,7 @@ class Context(Closing):
 
     def _checked(self, name: str, matrix: Any) -> Array:
         values, element = np.asarray(matrix), self._element(name)
-        dtype, shape = _layouts.host_dtype(element), self.shape[name == "B" :][:2]
+        dtype, shape = layouts.host_dtype(element), self.shape[name == "B" :][:2]
         if values.dtype != dtype:
             raise TypeError(f"matrix {name} must be {dtype}, not {values.dtype}")
         if values.shape != shape:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from npumat._errors import DeviceError, UnsupportedError
+from rknpu._backend.core_context import Block, Key, Station
+from rknpu._backend.memory import Arenas, Closable, Heap, Memory, close_all
+from rknpu._backend.tiling import PAGE, Part, Plan, round_up
 from rknpu._discovery import Connection
-from rknpu._memory import Arenas, Closable, Heap, Memory, close_all
-from rknpu._plan import PAGE, Part, Plan, round_up
-from rknpu._stations import Block, Key, Station
 from rknpu._system import spare_fds
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""`Npu`, `Context` and `Buffer`: objects that own librknnrt's handles."""
