@@ -6,10 +6,10 @@ from typing import Any
 
 from levelzero._capi import get_ffi as _get_ffi
 from levelzero._capi import load
-from levelzero._commands import CommandList
-from levelzero._discovery import probe
-from levelzero._handles import Buffer, Context, Kernel, Module
-from levelzero._records import DeviceInfo, DotProduct
+from levelzero._objects.commands import CommandList
+from levelzero._objects.handles import Buffer, Context, Kernel, Module
+from levelzero._probe.discovery import probe
+from levelzero._probe.records import DeviceInfo, DotProduct
 
 # `ffi` and `lib` are left out, so that `import *` loads nothing.
 __all__ = [

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from levelzero._pairing import all_of, any_of, element_type, offers
-from levelzero._records import DotProduct
+from levelzero._probe.operand_types import all_of, any_of, element_type, offers
+from levelzero._probe.records import DotProduct
 from npumat._devices.registry import BACKENDS
 
 PATHS = ("dp4a", "dpas", "bdpas")

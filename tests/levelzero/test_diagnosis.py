@@ -7,7 +7,8 @@ import pytest
 
 import levelzero
 import npumat as nm
-from levelzero import _capi, _diagnosis
+from levelzero import _capi
+from levelzero._probe import diagnosis
 
 GPU = "sys/bus/pci/devices/0000:03:00.0"
 NODE = "dev/dri/renderD128"
@@ -27,8 +28,8 @@ def machine(tmp_path, monkeypatch):
     write(f"{GPU}/class", "0x030000\n")
     write(f"{GPU}/vendor", "0x8086\n")
     (tmp_path / GPU / "driver").symlink_to("../../drivers/xe")
-    monkeypatch.setattr(_diagnosis, "_ROOT", tmp_path)
-    for name in ("LD_LIBRARY_PATH", "KUBERNETES_SERVICE_HOST", *_diagnosis._FILTERS):
+    monkeypatch.setattr(diagnosis, "_ROOT", tmp_path)
+    for name in ("LD_LIBRARY_PATH", "KUBERNETES_SERVICE_HOST", *diagnosis._FILTERS):
         monkeypatch.delenv(name, raising=False)
     return SimpleNamespace(
         root=tmp_path, write=write, remove=lambda name: (tmp_path / name).unlink()
@@ -36,13 +37,13 @@ def machine(tmp_path, monkeypatch):
 
 
 def cause():
-    _, found = _diagnosis.explain("loader", "status").split("; ", 1)
+    _, found = diagnosis.explain("loader", "status").split("; ", 1)
     return found
 
 
 def test_with_all_in_order_the_driver_is_suspected(machine):
     assert "older than the GPU" in cause()
-    assert not _diagnosis.has_no_device_file()
+    assert not diagnosis.has_no_device_file()
 
 
 def test_no_driver(machine, monkeypatch):
@@ -72,7 +73,7 @@ def test_a_container_hides_the_device(machine):
     (machine.root / "dev/dri").rmdir()
     assert "container hides /dev/dri/renderD128" in cause()
     assert "--device /dev/dri" in cause()
-    assert _diagnosis.has_no_device_file()
+    assert diagnosis.has_no_device_file()
 
 
 @pytest.mark.parametrize("group", ["render", "video"])

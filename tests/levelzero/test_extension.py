@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from levelzero._extension import UNWRITTEN, Words, decode, unknown_capabilities
+from levelzero._probe.extension import UNWRITTEN, Words, decode, unknown_capabilities
 from tests.support import DATA
 
 ABI = json.loads((DATA / "levelzero" / "abi.json").read_text())

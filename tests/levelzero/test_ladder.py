@@ -8,10 +8,10 @@ import pytest
 import emu
 import levelzero
 from emu._runtime import Refusal
+from levelzero._backend.selection import select
 from levelzero._capi import HEADER
-from levelzero._queries import DOT_PRODUCT
-from levelzero._records import Answer
-from levelzero._selection import select
+from levelzero._probe.queries import DOT_PRODUCT
+from levelzero._probe.records import Answer
 from tests.levelzero.expected import EXPECTED, summary
 from tests.support import DATA
 

@@ -88,7 +88,7 @@ def test_a_machine_without_a_device_finds_out_quietly_and_parses_no_c(tmp_path):
     require_loader()
     script = f"""
 import pathlib, sys, levelzero, npumat
-levelzero._diagnosis._ROOT = pathlib.Path({str(tmp_path)!r})
+levelzero._probe.diagnosis._ROOT = pathlib.Path({str(tmp_path)!r})
 try:
     levelzero.probe()
 except npumat.UnavailableError:

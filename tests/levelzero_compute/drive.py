@@ -15,11 +15,11 @@ from pathlib import Path
 
 import levelzero
 import npumat as nm
-from levelzero import _chips
 from levelzero._backend import LevelZeroBackend
 from levelzero._capi import call
-from levelzero._discovery import discover
-from levelzero._records import IpVersion
+from levelzero._probe import chips
+from levelzero._probe.discovery import discover
+from levelzero._probe.records import IpVersion
 from tests.levelzero_compute.cases import multiply, weight
 from tests.operands import random
 
@@ -51,7 +51,7 @@ def launch_everything(ocloc, ip_version):
     record = gpu.record
     if ip_version:
         ip_version = IpVersion(*map(int, ip_version.split(".")))
-        _, dp4a, dpas, _ = _chips.generation(ip_version)
+        _, dp4a, dpas, _ = chips.generation(ip_version)
         record = replace(record, ip_version=ip_version, dp4a=dp4a, dpas=dpas)
     backend = LevelZeroBackend(lib, gpu._replace(record=record))
     for mode, program in backend._programs.items():

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 import emu
 import levelzero
 import npumat as nm
-from levelzero import _commands, _layouts, _planning
-from levelzero._backend import LevelZeroBackend
-from levelzero._discovery import discover
+from levelzero._backend import LevelZeroBackend, layouts, tiling
+from levelzero._backend.selection import select
 from levelzero._kernels import PROGRAMS
-from levelzero._selection import select
+from levelzero._objects import commands
+from levelzero._probe.discovery import discover
 from npumat._quant import from_rows
 from tests.levelzero_compute.cases import assert_right, multiply, values, weight
 from tests.operands import laid_out, random, sizes
@@ -198,19 +198,19 @@ def test_any_shape_in_any_size_of_buffer(program, shape, largest, layout, group_
 
 
 def test_a_weight_of_over_4_gib_is_planned_in_panels():
-    plan = _planning.plan(PROGRAMS[0], 16384, 200_001, 0, _planning.LARGEST_BUFFER)
+    plan = tiling.plan(PROGRAMS[0], 16384, 200_001, 0, tiling.LARGEST_BUFFER)
     assert plan.nbytes > 6 * 10**9
     assert sum(panel.stop - panel.start for panel in plan.panels) == 200_001
     assert plan.panel_bytes(plan.columns) <= 2**30
-    rows = plan.rows_at_once(_planning.WORKSPACE)
-    assert _planning.WORKSPACE / 2 < plan.workspace_bytes(rows) <= _planning.WORKSPACE
+    rows = plan.rows_at_once(tiling.WORKSPACE)
+    assert tiling.WORKSPACE / 2 < plan.workspace_bytes(rows) <= tiling.WORKSPACE
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
 @pytest.mark.parametrize(("k", "n"), [(4096, 4096), (16384, 200_001), (100, 10**7), (10**6, 999)])
 def test_no_launch_is_long_enough_for_the_system_to_reset_the_gpu(program, k, n):
-    plan = _planning.plan(program, k, n, 1, _planning.LARGEST_BUFFER)
-    rows = plan.rows_at_once(_planning.WORKSPACE)
+    plan = tiling.plan(program, k, n, 1, tiling.LARGEST_BUFFER)
+    rows = plan.rows_at_once(tiling.WORKSPACE)
     assert rows * k * plan.columns <= (2**38 if program.width else 2**34)
     assert rows >= 1024 or (k, n) != (4096, 4096)
 
@@ -219,7 +219,7 @@ def test_no_launch_is_long_enough_for_the_system_to_reset_the_gpu(program, k, n)
 def test_the_driver_is_never_handed_the_callers_weight_which_may_be_a_mapped_file(program):
     b = random((64, 32), program.type)
     for laid in (b, np.asfortranarray(b)):
-        assert not np.shares_memory(_layouts.pack_b(program, laid).data, laid)
+        assert not np.shares_memory(layouts.pack_b(program, laid).data, laid)
 
 
 def test_a_k_that_fits_no_buffer_is_refused_without_touching_the_device():
@@ -349,7 +349,7 @@ def test_a_wait_that_keeps_failing_frees_nothing_that_the_gpu_may_use(monkeypatc
 
 def test_a_gpu_that_hangs_is_waited_for_once_and_keeps_its_memory(monkeypatch):
     runtime, limits = emu.runtime("bmg"), []
-    monkeypatch.setattr(_commands, "_abandoned", [])
+    monkeypatch.setattr(commands, "_abandoned", [])
     with nm.device("emu:bmg", runtime=runtime) as device:
         layer = nm.prepare(B, device=device)
         runtime.lib.zeCommandListHostSynchronize = lambda _, limit: limits.append(limit) or 1

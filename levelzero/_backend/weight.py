@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from levelzero import _layouts
-from levelzero._handles import Buffer
-from levelzero._planning import Plan, int4_group
-from levelzero._session import Session, Workspace
+from levelzero._backend import layouts
+from levelzero._backend.session import Session, Workspace
+from levelzero._backend.tiling import Plan, int4_group
+from levelzero._objects.handles import Buffer
 from npumat._dtypes import Array
 from npumat._quant import from_rows
 from npumat._quant.rows import Rows
@@ -58,9 +58,9 @@ class GpuWeight(Weight):
         for columns in self.plan.panels:
             if isinstance(b, Rows):
                 self._like = b.select(np.arange(0))
-                packed = _layouts.pack_int4(b.select(columns))
+                packed = layouts.pack_int4(b.select(columns))
             else:
-                packed = _layouts.pack_b(self.plan.program, b[:, columns])
+                packed = layouts.pack_b(self.plan.program, b[:, columns])
             memory = self._session.allocate(packed.data.nbytes, reuse=self._reuse)
             self._panels.append(_Panel(columns, memory, packed.offsets))
             with self._session.commands() as commands:
@@ -77,7 +77,7 @@ class GpuWeight(Weight):
 
     def _multiply_rows(self, a: Array, out: Array, workspace: Workspace) -> None:
         plan, m, seconds = self.plan, len(a), self._seconds
-        a_bytes, c_offset = _layouts.a_bytes(plan.program, m, plan.k), plan.c_offset(m)
+        a_bytes, c_offset = layouts.a_bytes(plan.program, m, plan.k), plan.c_offset(m)
         host, view, device = workspace
         for panel in self._panels:
             launch = plan.program.launch(m, panel.n)
@@ -91,7 +91,7 @@ class GpuWeight(Weight):
             with self._session.commands() as commands:
                 started = perf_counter()
                 if first:
-                    _layouts.pack_a(plan.program, a, view[:a_bytes])
+                    layouts.pack_a(plan.program, a, view[:a_bytes])
                 packed = perf_counter()
                 if first and device is not host:
                     commands.copy(device, host, a_bytes)
@@ -112,8 +112,8 @@ class GpuWeight(Weight):
             for (data, _), panel in zip(parts, self._panels, strict=True):
                 commands.copy(data, panel.memory, data.nbytes)
         if self._like is not None:
-            return from_rows(_layouts.unpack_int4(self._like, parts)).T
-        return np.hstack([_layouts.unpack_b(plan.program, data, plan.k, n) for data, n in parts])
+            return from_rows(layouts.unpack_int4(self._like, parts)).T
+        return np.hstack([layouts.unpack_b(plan.program, data, plan.k, n) for data, n in parts])
 
     def _check_open(self) -> None:
         if not self._panels:

@@ -4,8 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from levelzero._backend.layouts import (
+    ALIGNMENT,
+    GROUP_MULTIPLE,
+    a_bytes,
+    b_bytes,
+    line_bytes,
+    round_up,
+)
 from levelzero._kernels import Program
-from levelzero._layouts import ALIGNMENT, GROUP_MULTIPLE, a_bytes, b_bytes, line_bytes, round_up
 from npumat._errors import UnsupportedError
 from npumat._quant.rows import Rows
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
-from levelzero._commands import CommandList
-from levelzero._discovery import Found
-from levelzero._handles import Buffer, Context, Kernel, Module, Owner
 from levelzero._kernels import Program
+from levelzero._objects.commands import CommandList
+from levelzero._objects.handles import Buffer, Context, Kernel, Module, Owner
+from levelzero._probe.discovery import Found
 from npumat._dtypes import Array
 from npumat._errors import DeviceError, UnsupportedError
 from npumat._ffi.library import Library

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from levelzero._capi import call, check, new_struct
-from levelzero._discovery import Found, find_gpu, resolve
-from levelzero._spirv import read_interface
+from levelzero._objects.spirv import read_interface
+from levelzero._probe.discovery import Found, find_gpu, resolve
 from npumat._dtypes import Array, as_dtype
 from npumat._errors import DeviceError
 from npumat._ffi.handles import Closing, Handle, expect, whole_number

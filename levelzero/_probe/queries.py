@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from levelzero import _chips
 from levelzero._capi import call, check, get_ffi, is_lacking, new_struct
-from levelzero._extension import UNWRITTEN, Words, unknown_capabilities
-from levelzero._ladder import Evidence, Verdict, judge
-from levelzero._records import DeviceInfo, DriverInfo, IpVersion
+from levelzero._probe import chips
+from levelzero._probe.capabilities import Evidence, Verdict, judge
+from levelzero._probe.extension import UNWRITTEN, Words, unknown_capabilities
+from levelzero._probe.records import DeviceInfo, DriverInfo, IpVersion
 from npumat._ffi.library import Library
 
 INTEL = 0x8086
@@ -118,7 +118,7 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
     )
     units = basics.numSlices * basics.numSubslicesPerSlice * basics.numEUsPerSubslice
     ip = words = None
-    lacking = _chips.absent("device_type")
+    lacking = chips.absent("device_type")
     verdict = Verdict(lacking, lacking, lacking)
     if kind == "gpu":
         evidence = _evidence(lib, handle, driver, basics.vendorId == INTEL, module.flags)
@@ -128,7 +128,7 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
     notes = verdict.notes
     if kind == "gpu" and words is None and DOT_PRODUCT in driver.extensions:
         notes += ("the driver lists the dot-product extension, but does not fill it in",)
-    known = _chips.generation(ip)
+    known = chips.generation(ip)
     return DeviceInfo(
         device="",
         name=_text(basics.name),

@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from levelzero import _chips
-from levelzero._extension import Words, decode
-from levelzero._records import DotProduct, IpVersion
+from levelzero._probe import chips
+from levelzero._probe.extension import Words, decode
+from levelzero._probe.records import DotProduct, IpVersion
 
 _UNKNOWN = DotProduct(None, "none")
 _NAMES = ("DP4A", "DPAS", "BDPAS")
@@ -58,22 +58,22 @@ def _gaps(new: DotProduct, old: DotProduct) -> dict[str, Any]:
 
 def _without_extension(evidence: Evidence) -> Verdict:
     ip = evidence.ip_version
-    known = _chips.generation(ip)
+    known = chips.generation(ip)
     dp4a, dpas, bdpas = known[1:] if known else (_UNKNOWN,) * 3
     notes = []
 
     # A clear DP4A flag proves little: old drivers leave both clear on GPUs that have it.
     if evidence.intel_dp4a:
-        dp4a = _chips.dp4a("intel_module_properties")
+        dp4a = chips.dp4a("intel_module_properties")
     elif evidence.module_dp4a and not dp4a:
-        dp4a = _chips.dp4a("module_flags")
+        dp4a = chips.dp4a("module_flags")
     elif evidence.intel_dp4a is False and ip is not None and not dp4a:
-        dp4a = _chips.absent("intel_module_properties")
+        dp4a = chips.absent("intel_module_properties")
 
     if evidence.intel_dpas is not None:
         said = DotProduct(True, "intel_module_properties")
         if not evidence.intel_dpas:
-            said = _chips.absent(said.source)
+            said = chips.absent(said.source)
         if dpas.supported not in (None, said.supported):
             notes.append(_conflict("DPAS", said, dpas))
             bdpas = _UNKNOWN  # the table does not describe this device

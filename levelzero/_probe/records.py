@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from levelzero._pairing import element_type, offers
+from levelzero._probe.operand_types import element_type, offers
 
 Source: TypeAlias = Literal[
     "extension", "intel_module_properties", "ip_version", "module_flags", "device_type", "none"

@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from levelzero import _diagnosis
 from levelzero._capi import VARIABLE, check, find_loader, load, new_struct
-from levelzero._queries import fetch, handles, read_device, read_driver
-from levelzero._records import DeviceInfo, DriverInfo
+from levelzero._probe import diagnosis
+from levelzero._probe.queries import fetch, handles, read_device, read_driver
+from levelzero._probe.records import DeviceInfo, DriverInfo
 from npumat._errors import DeviceError, UnavailableError
 from npumat._ffi.handles import forked_message
 from npumat._ffi.library import Library, SharedObject
@@ -53,9 +53,9 @@ def resolve(library: Library | None) -> Library:
     except UnavailableError as error:
         if os.environ.get(VARIABLE):
             raise
-        raise UnavailableError("; ".join([str(error), *_diagnosis.hardware_causes()])) from None
-    if _diagnosis.has_no_device_file() and (code := _bare_init(loader)):
-        raise UnavailableError(_diagnosis.explain(loader.path, f"zeInit returned {code:#x}"))
+        raise UnavailableError("; ".join([str(error), *diagnosis.hardware_causes()])) from None
+    if diagnosis.has_no_device_file() and (code := _bare_init(loader)):
+        raise UnavailableError(diagnosis.explain(loader.path, f"zeInit returned {code:#x}"))
     return load()
 
 
@@ -83,7 +83,7 @@ def discover(lib: Library) -> list[Found]:
     if failures and not any(each.record.kind == "gpu" for each in found):
         raise failures[0]
     if not found:
-        raise UnavailableError(_diagnosis.explain(lib.path, "its drivers list none"))
+        raise UnavailableError(diagnosis.explain(lib.path, "its drivers list none"))
     found.sort(key=lambda each: (each.record.kind != "gpu", each.record.integrated))
     notes = tuple(f"another driver was left out: {error}" for error in failures)
     return [
@@ -128,7 +128,7 @@ def _drivers(lib: Library) -> list[Any]:
     if not drivers:
         _owners.pop(lib, None)
         finding = failures[0] if failures else "it lists no driver"
-        raise UnavailableError(_diagnosis.explain(lib.path, finding))
+        raise UnavailableError(diagnosis.explain(lib.path, finding))
     return list(dict.fromkeys(drivers))
 
 

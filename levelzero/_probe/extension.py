@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-from levelzero._chips import absent
-from levelzero._pairing import FLOAT4, FLOAT8, OUTPUTS
-from levelzero._records import DotProduct
+from levelzero._probe.chips import absent
+from levelzero._probe.operand_types import FLOAT4, FLOAT8, OUTPUTS
+from levelzero._probe.records import DotProduct
 
 T = TypeVar("T")
 

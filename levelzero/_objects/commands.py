@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from levelzero._capi import call, check, is_lacking, new_struct
-from levelzero._handles import Buffer, Context, Kernel, Owner, Place, created
-from levelzero._queries import fetch
-from levelzero._spirv import OTHER, POINTER
+from levelzero._objects.handles import Buffer, Context, Kernel, Owner, Place, created
+from levelzero._objects.spirv import OTHER, POINTER
+from levelzero._probe.queries import fetch
 from npumat._dtypes import Array
 from npumat._errors import DeviceError
 from npumat._ffi.handles import Handle, expect, whole_number

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from levelzero._discovery import Found
-from levelzero._planning import LARGEST_BUFFER, LEAST_ROWS, WORKSPACE, Plan, int4_group, plan
-from levelzero._selection import select
-from levelzero._session import Session
-from levelzero._weight import GpuWeight
+from levelzero._backend.selection import select
+from levelzero._backend.session import Session
+from levelzero._backend.tiling import LARGEST_BUFFER, LEAST_ROWS, WORKSPACE, Plan, int4_group, plan
+from levelzero._backend.weight import GpuWeight
+from levelzero._probe.discovery import Found
 from npumat._errors import DeviceError, UnsupportedError
 from npumat._ffi.handles import whole_number
 from npumat._ffi.library import Library

@@ -1,0 +1,1 @@
+"""Finds the GPUs, and what their dot-product hardware can do."""
