@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ascend._capi import get_ffi as _get_ffi
-from ascend._executors import Executor
-from ascend._handles import Context
 from ascend._loading import load
-from ascend._memory import Buffer, Tensor
-from ascend._streams import Stream
+from ascend._objects.context import Context
+from ascend._objects.executors import Executor
+from ascend._objects.memory import Buffer, Tensor
+from ascend._objects.streams import Stream
 
 __all__ = ["Buffer", "Context", "Executor", "Stream", "Tensor", "load"]
 

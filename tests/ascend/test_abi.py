@@ -4,7 +4,7 @@ import pytest
 
 import ascend
 from ascend._capi import HEADER
-from ascend._memory import TYPES
+from ascend._objects.memory import TYPES
 from npumat._dtypes import by_name
 from npumat._ffi.library import constant, include_folder, prototypes
 from tests.ascend.helpers import ABI, compile_c

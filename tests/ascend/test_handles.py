@@ -9,7 +9,7 @@ import pytest
 
 import npumat as nm
 from ascend import Buffer, Context, Executor, Stream, Tensor
-from ascend._memory import TYPES
+from ascend._objects.memory import TYPES
 from npumat._dtypes import by_name
 from tests.ascend.helpers import A950, virtual, whole
 

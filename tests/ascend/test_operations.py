@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npumat as nm
-from ascend import _card
+from ascend._backend import card as _card
 from npumat._dtypes import by_name
 from tests.ascend.helpers import A2, A950, card, exact, whole
 from tests.operands import random

@@ -15,7 +15,7 @@ CHECK = runpy.run_path(str(ROOT / ".ci" / "check_imports.py"))
         ("npumat/_cli/probe.py", "import emu", True),
         ("rknpu/_backend/__init__.py", "from npumat.backend import Backend", True),
         ("rknpu/_backend/__init__.py", "from emu import runtime", False),
-        ("ascend/_backend.py", "import tests.support", False),
+        ("ascend/_backend/__init__.py", "import tests.support", False),
         ("emu/_rknn/memory.py", "from rknpu._capi import get_ffi", True),
         ("emu/_rknn/memory.py", "from rknpu._chips import CHIPS", False),
         ("emu/_rknn/memory.py", "from rknpu import _entry", False),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ascend._card import Card
+from ascend._backend.card import Card
 from npumat._dtypes import Array, by_name, name_of
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ascend._capi import HEADER, call, make
-from ascend._handles import Session
-from ascend._memory import Tensor, acl_type, layout
+from ascend._objects.context import Session
+from ascend._objects.memory import Tensor, acl_type, layout
 from npumat._ffi.handles import expect
 from npumat._ffi.library import Library, prototypes
 

@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from ascend._arguments import Arguments, GroupList, parameters
 from ascend._capi import call
-from ascend._handles import Context, Session
+from ascend._objects.arguments import Arguments, GroupList, parameters
+from ascend._objects.context import Context, Session
 from npumat._errors import DeviceError
 from npumat._ffi.handles import Closing, expect
 from npumat._ffi.library import Library

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ascend._card import Card, runs
-from ascend._memory import Tensor
+from ascend._backend.card import Card, runs
+from ascend._objects.memory import Tensor
 from npumat._dtypes import Array, by_name
 from npumat._kernels.elementwise import convert
 from npumat.backend import Mode, Weight

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ascend._capi import call
-from ascend._handles import Context
+from ascend._objects.context import Context
 from npumat._dtypes import Array, as_dtype, by_name, name_of
 from npumat._ffi.handles import Closing, expect, whole_number
 from npumat._ffi.library import Library

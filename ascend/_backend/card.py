@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ascend._chips import Chip
-from ascend._executors import Executor
-from ascend._handles import Context, OverLimitError
-from ascend._memory import Buffer, Tensor, layout
-from ascend._streams import Stream
+from ascend._objects.context import Context, OverLimitError
+from ascend._objects.executors import Executor
+from ascend._objects.memory import Buffer, Tensor, layout
+from ascend._objects.streams import Stream
 from npumat._dtypes import Array, name_of
 from npumat._errors import UnsupportedError
 from npumat._ffi.library import Library

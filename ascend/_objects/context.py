@@ -17,7 +17,7 @@ from npumat._ffi.handles import Closing, Handle, expect, whole_number
 from npumat._ffi.library import Library
 
 if TYPE_CHECKING:
-    from ascend._streams import Queue
+    from ascend._objects.streams import Queue
 
 T = TypeVar("T")
 # `session` is the innermost Session that this thread is inside.

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ascend._card import Card
-from ascend._memory import Tensor
-from ascend._weights import CardWeight
+from ascend._backend.card import Card
+from ascend._backend.weights import CardWeight
+from ascend._objects.memory import Tensor
 from npumat._dtypes import Array, by_name, name_of
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ascend._backend.card import Card
 from ascend._capi import call, make
-from ascend._card import Card
-from ascend._memory import Tensor, acl_type, layout
-from ascend._streams import Stream
+from ascend._objects.memory import Tensor, acl_type, layout
+from ascend._objects.streams import Stream
 from npumat._dtypes import Array, by_name
 from npumat._errors import UnsupportedError
 from npumat._ffi.library import Library, MissingSymbolError

@@ -7,9 +7,9 @@ from contextlib import closing
 
 import numpy as np
 
-from ascend._card import Card, runs
-from ascend._memory import Tensor
-from ascend._weights import OnCard
+from ascend._backend.card import Card, runs
+from ascend._backend.weights import OnCard
+from ascend._objects.memory import Tensor
 from npumat._dtypes import Array, name_of
 from npumat.backend import Experts
 

@@ -8,11 +8,11 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from ascend._arguments import Arguments
 from ascend._capi import call
-from ascend._executors import Executor
-from ascend._handles import Context, Session
-from ascend._memory import Buffer
+from ascend._objects.arguments import Arguments
+from ascend._objects.context import Context, Session
+from ascend._objects.executors import Executor
+from ascend._objects.memory import Buffer
 from npumat._errors import DeviceError
 from npumat._ffi.handles import Closing, expect
 

@@ -7,16 +7,16 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from ascend import _grouped
+from ascend._backend import grouped
+from ascend._backend.card import Card
+from ascend._backend.cross import cross
+from ascend._backend.matrix_diag import matrix_diag
+from ascend._backend.modes import modes_of
+from ascend._backend.quantized import Int4Weight, MXWeight
+from ascend._backend.weights import CardWeight, FloatWeight, Int8Weight
 from ascend._capi import call
-from ascend._card import Card
 from ascend._chips import Chip
-from ascend._cross import cross
-from ascend._handles import Context, OverLimitError
-from ascend._matrix_diag import matrix_diag
-from ascend._modes import modes_of
-from ascend._quantized import Int4Weight, MXWeight
-from ascend._weights import CardWeight, FloatWeight, Int8Weight
+from ascend._objects.context import Context, OverLimitError
 from npumat._dtypes import Array
 from npumat._ffi.library import Library
 from npumat.backend import Backend, Experts, Mode, Weight
@@ -50,12 +50,12 @@ class AscendBackend(Backend):
             return _weight_class(mode)(self._card, mode, b)
 
     def load_experts(self, w: Array, strategy: str, *, keep: bool) -> Experts | None:
-        operation = _grouped.operation_for(self._card, w, strategy)
+        operation = grouped.operation_for(self._card, w, strategy)
         if operation is None:
             return None
         try:
             with self._card.context.current():
-                return _grouped.CardExperts(self._card, operation, w)
+                return grouped.CardExperts(self._card, operation, w)
         except OverLimitError:
             if keep:
                 raise
@@ -65,7 +65,7 @@ class AscendBackend(Backend):
         self, x: Array, w: Array, grad: Array, offsets: Array, strategy: str
     ) -> tuple[Array, Array] | None:
         with suppress(OverLimitError):  # one expert at a time may fit
-            return _grouped.backward(self._card, x, w, grad, offsets, strategy)
+            return grouped.backward(self._card, x, w, grad, offsets, strategy)
         return None
 
     def cross(self, a: Array, b: Array) -> Array:
