@@ -49,5 +49,5 @@ def assert_exact(c, a, b):
 
 def observed(name):
     """What librknnrt 2.3.2 was seen to do."""
-    with gzip.open(DATA / "virtual_rknn" / f"{name}.jsonl.gz", "rt") as lines:
+    with gzip.open(DATA / "rknn_observed" / f"{name}.jsonl.gz", "rt") as lines:
         return [json.loads(line) for line in lines]

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.npumat.kernels.conftest import isa  # noqa: F401
 from tests.rknpu.board import Board
 
 

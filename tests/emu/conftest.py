@@ -1,1 +1,0 @@
-from tests.kernels.conftest import isa  # noqa: F401

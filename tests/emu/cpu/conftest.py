@@ -1,0 +1,1 @@
+from tests.npumat.kernels.conftest import isa  # noqa: F401

@@ -1,0 +1,157 @@
+"""Feeds the reader damaged checkpoints: python -m tests.npumat.checkpoint.fuzz --seconds 600
+
+Each must load, or raise a ValueError or OSError that names its file, quickly, without a warning
+and under a cap on memory. A failure prints its case number; --first N --cases 1 repeats it.
+"""
+
+import argparse
+import faulthandler
+import json
+import math
+import random
+import resource
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import npumat as nm
+from npumat._checkpoint.safetensors import TYPES
+from tests.npumat.checkpoint.samples import file_bytes, our_arrays, peer_samples, write_shards
+
+NUMBERS = [0, 1, 2, 3, 4, 7, 8, 16, 32, 33, -1, -2, 2**31, 2**32, 2**59, 2**63, 2**64, 10**400]
+WORDS = ["", "\0", "\ud800", "x" * 5000, "gptq", "awq", "fp8", "int4", "int8", "mxint8", *TYPES]
+ODD = [None, True, False, 0.5, 4.0, math.inf, math.nan, [], {}, [[]], [0], [1, 1], {"a": 1}]
+
+
+def corpus(root):
+    """Checkpoints, each as the contents of its files by name."""
+    folders = [root / name for name in map(str, range(99))]
+    for sample in peer_samples().values():
+        for sharded in (False, True):
+            (folder := folders.pop()).mkdir()
+            sample.write(folder)
+            if sharded:
+                (folder / "model.safetensors").unlink()
+                write_shards(folder, sample.tensors)
+    for name, array in our_arrays().items():
+        (folder := folders.pop()).mkdir()
+        nm.save(folder / "model.safetensors", {name: array})
+    return [{f.name: f.read_bytes() for f in sorted(p.iterdir())} for p in sorted(root.iterdir())]
+
+
+def change_value(rng, value):
+    """Replaces, drops or adds something, somewhere inside a JSON value."""
+    if isinstance(value, str) and value.startswith("{") and rng.random() < 0.95:
+        return json.dumps(change_value(rng, json.loads(value)))
+    if not (value and isinstance(value, (dict, list))) or rng.random() < 0.05:
+        alike = WORDS if isinstance(value, str) else NUMBERS
+        return json.loads(json.dumps(rng.choice(alike if rng.random() < 0.6 else ODD)))
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if rng.random() < 0.1:
+        del value[key]
+    elif isinstance(value, list) and rng.random() < 0.2:
+        value.insert(key, rng.choice(NUMBERS))
+    else:
+        value[key] = change_value(rng, value[key])
+    return value
+
+
+def change_tensor(rng, header, data):
+    """Another type, shape or contents for one tensor, in a file that stays well formed."""
+    entries = [entry for name, entry in header.items() if name != "__metadata__"]
+    victim, rebuilt = rng.choice(entries), b""
+    for entry in entries:
+        contents = data[slice(*entry["data_offsets"])]
+        if entry is victim:
+            if rng.random() < 0.3:
+                entry["dtype"] = rng.choice(list(TYPES))
+            elif rng.random() < 0.7:
+                sizes = [*entry["shape"], 0, 1, 1, 2, 8, 16]
+                entry["shape"] = rng.choices(sizes, k=rng.randrange(4))
+            if 0 in entry["shape"] and rng.random() < 0.5:
+                entry["shape"].insert(rng.randrange(2), 2**40)
+            contents = rng.randbytes(math.prod(entry["shape"]) * TYPES[entry["dtype"]][1] // 8)
+        entry["data_offsets"] = [len(rebuilt), len(rebuilt) + len(contents)]
+        rebuilt += contents
+    return file_bytes(header, rebuilt)
+
+
+def change_file(rng, name, contents):
+    kind = rng.random()
+    if kind < 0.2:
+        start = rng.randrange(min(len(contents), rng.choice([9, 500, 10**6])))
+        stop = start + rng.choice([0, 1, 1, 1, 8, len(contents)])
+        return contents[:start] + rng.randbytes(rng.choice([0, 1, 1, 1, 8])) + contents[stop:]
+    if name.endswith(".json"):
+        return json.dumps(change_value(rng, json.loads(contents))).encode()
+    end = 8 + int.from_bytes(contents[:8], "little")
+    header, data = json.loads(contents[8:end]), contents[end:]
+    if kind < 0.6:
+        return change_tensor(rng, header, data)
+    return file_bytes(change_value(rng, header), data)
+
+
+def survives(folder):
+    """Whether it loaded. A refusal must name a file, and what loads must decode."""
+    try:
+        values = list(nm.load(folder).values())
+    except (ValueError, OSError) as error:
+        if str(folder) not in str(error) or isinstance(error, MemoryError):
+            raise
+        return False
+    for value in values:
+        if not isinstance(value, np.ndarray):
+            assert value.T.dequantize().shape == value.T.codes.shape
+    return True
+
+
+def run_case(number, checkpoints, folder):
+    rng = random.Random(number)
+    files = dict(rng.choice(checkpoints))
+    for name in rng.sample(list(files), min(len(files), rng.choice([1, 1, 1, 2]))):
+        files[name] = None if rng.random() < 0.02 else change_file(rng, name, files[name])
+    for path in folder.iterdir():
+        path.unlink()
+    for name, contents in files.items():
+        if contents is not None:
+            (folder / name).write_bytes(contents)
+    faulthandler.dump_traceback_later(60, exit=True)
+    try:
+        return survives(folder)
+    except BaseException:
+        print(f"case {number} failed")
+        raise
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def cap_memory(megabytes):
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + megabytes * 2**20,) * 2)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--cases", type=int, default=10**12)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--megabytes", type=int, default=256, help="beyond what start-up maps")
+    args = parser.parse_args()
+    warnings.simplefilter("error")
+    with tempfile.TemporaryDirectory() as root:
+        checkpoints = corpus(Path(root))
+        (folder := Path(root, "case")).mkdir()
+        cap_memory(args.megabytes)
+        start, count, loaded = time.monotonic(), 0, 0
+        while count < args.cases and time.monotonic() - start < args.seconds:
+            loaded += run_case(args.first + count, checkpoints, folder)
+            count += 1
+    seconds = time.monotonic() - start
+    print(f"{count} cases in {seconds:.0f} s: {loaded} loaded, {count - loaded} refused, 0 failed")
+
+
+if __name__ == "__main__":
+    main()
