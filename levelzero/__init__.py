@@ -9,7 +9,7 @@ from levelzero._capi import load
 from levelzero._objects.commands import CommandList
 from levelzero._objects.handles import Buffer, Context, Kernel, Module
 from levelzero._probe.discovery import probe
-from levelzero._probe.records import DeviceInfo, DotProduct
+from levelzero._records import DeviceInfo, DotProduct
 
 # `ffi` and `lib` are left out, so that `import *` loads nothing.
 __all__ = [

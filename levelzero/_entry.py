@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from levelzero._probe.discovery import available, find_gpu, resolve
-from levelzero._probe.records import DeviceInfo
+from levelzero._records import DeviceInfo
 from npumat._ffi.library import Library
 from npumat.backend import Backend
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from levelzero._kernels import PROGRAMS, Program
-from levelzero._probe.records import DeviceInfo
+from levelzero._records import DeviceInfo
 
 
 def select(record: DeviceInfo) -> list[Program]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from levelzero._probe import chips
 from levelzero._probe.extension import Words, decode
-from levelzero._probe.records import DotProduct, IpVersion
+from levelzero._records import DotProduct, IpVersion
 
 _UNKNOWN = DotProduct(None, "none")
 _NAMES = ("DP4A", "DPAS", "BDPAS")

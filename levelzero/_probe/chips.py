@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from levelzero._probe.operand_types import FLOAT8, OUTPUTS
-from levelzero._probe.records import DotProduct, IpVersion, Source
+from levelzero._records import DotProduct, IpVersion, Source
 
 
 def absent(source: Source) -> DotProduct:

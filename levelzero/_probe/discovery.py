@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from levelzero._capi import VARIABLE, check, find_loader, load, new_struct
 from levelzero._probe import diagnosis
 from levelzero._probe.queries import fetch, handles, read_device, read_driver
-from levelzero._probe.records import DeviceInfo, DriverInfo
+from levelzero._records import DeviceInfo, DriverInfo
 from npumat._errors import DeviceError, UnavailableError
 from npumat._ffi.handles import forked_message
 from npumat._ffi.library import Library, SharedObject

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from levelzero._probe.chips import absent
 from levelzero._probe.operand_types import FLOAT4, FLOAT8, OUTPUTS
-from levelzero._probe.records import DotProduct
+from levelzero._records import DotProduct
 
 T = TypeVar("T")
 

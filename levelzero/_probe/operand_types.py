@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from levelzero._probe.records import DotProduct
+    from levelzero._records import DotProduct
 
 INTEGERS = ("int8", "int4", "int2")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")

@@ -10,7 +10,7 @@ from levelzero._capi import call, check, get_ffi, is_lacking, new_struct
 from levelzero._probe import chips
 from levelzero._probe.capabilities import Evidence, Verdict, judge
 from levelzero._probe.extension import UNWRITTEN, Words, unknown_capabilities
-from levelzero._probe.records import DeviceInfo, DriverInfo, IpVersion
+from levelzero._records import DeviceInfo, DriverInfo, IpVersion
 from npumat._ffi.library import Library
 
 INTEL = 0x8086

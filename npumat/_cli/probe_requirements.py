@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from levelzero._probe.operand_types import all_of, any_of, element_type, offers
-from levelzero._probe.records import DotProduct
+from levelzero._records import DotProduct
 from npumat._devices.registry import BACKENDS
 
 PATHS = ("dp4a", "dpas", "bdpas")

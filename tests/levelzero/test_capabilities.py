@@ -11,7 +11,7 @@ from emu._runtime import Refusal
 from levelzero._backend.selection import select
 from levelzero._capi import HEADER
 from levelzero._probe.queries import DOT_PRODUCT
-from levelzero._probe.records import Answer
+from levelzero._records import Answer
 from tests.levelzero.expected import EXPECTED, summary
 from tests.support import DATA
 

@@ -13,7 +13,7 @@ import npumat as nm
 from levelzero import _entry
 from levelzero._capi import new_struct
 from levelzero._probe.discovery import discover
-from levelzero._probe.records import Answer
+from levelzero._records import Answer
 from tests.levelzero.expected import summary
 from tests.support import run_python
 

@@ -19,7 +19,7 @@ from levelzero._backend import LevelZeroBackend
 from levelzero._capi import call
 from levelzero._probe import chips
 from levelzero._probe.discovery import discover
-from levelzero._probe.records import IpVersion
+from levelzero._records import IpVersion
 from tests.levelzero.compute.cases import multiply, weight
 from tests.operands import random
 

@@ -1,4 +1,7 @@
-"""What the probe returns. In every record None means unknown, which is never the same as no."""
+"""What the probe returns. In every record None means unknown, which is never the same as no.
+
+Pickled records name this module, so it stays outside `_probe`.
+"""
 
 from __future__ import annotations
 
