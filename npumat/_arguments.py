@@ -9,12 +9,12 @@ import numpy as np
 from npumat._arrays import as_array, check_size
 from npumat._dtypes import Array, DType, as_dtype, by_name, integer_range, name_of
 from npumat._lowering.batches import Shape, result_shape
-from npumat._lowering.epilogue import Ending, as_addend, check_wide_sums, choose_dtype, peak
-from npumat._lowering.operand_types import Form, Matrix, form_of, sum_type
-from npumat._lowering.precision import COMPUTE, reduce, reduced_form
-from npumat._lowering.routes import HALVES, Need, check_strategy
+from npumat._lowering.epilogue import Epilogue, as_addend, check_wide_sums, choose_dtype, peak
+from npumat._lowering.operand_types import Matrix, OperandType, sum_type, type_of
+from npumat._lowering.precision import COMPUTE, reduce, type_after_compute
+from npumat._lowering.routes import HALVES, Request, check_strategy
 from npumat._quant import QuantizedArray, unpack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 
 class Settings(NamedTuple):
@@ -35,17 +35,17 @@ class Operand(NamedTuple):
     shape: Shape
 
     @property
-    def form(self) -> Form:
-        return form_of(self.matrix)
+    def form(self) -> OperandType:
+        return type_of(self.matrix)
 
 
 class Right(NamedTuple):
     """What the checks need to know of b, which a prepared weight no longer has at hand."""
 
     shape: Shape
-    given: Form
+    given: OperandType
     #: After `compute`.
-    form: Form
+    form: OperandType
     #: The largest magnitude that it may hold, if it is integers.
     peak: int
 
@@ -54,8 +54,8 @@ class Call(NamedTuple):
     """A checked product."""
 
     a: Matrix
-    need: Need
-    ending: Ending
+    need: Request
+    epilogue: Epilogue
     shape: Shape
 
 
@@ -120,9 +120,9 @@ def operand(x: Any, name: str, *, transposed: bool = False, integers: bool = Fal
     return Operand(rows, shape)
 
 
-def _is_plain(rows: Rows) -> bool:
+def _is_plain(rows: QuantizedRows) -> bool:
     shifted = rows.zero_points is not None and rows.zero_points.any()
-    return form_of(rows).affine and not shifted and bool(np.all(rows.scales == 1))
+    return type_of(rows).affine and not shifted and bool(np.all(rows.scales == 1))
 
 
 def wants_integers(options: Settings, out: Array | None) -> bool:
@@ -153,7 +153,7 @@ def right(b: Operand, options: Settings, name: str = "b") -> tuple[Matrix, Right
     largest = max(map(abs, given.codes or (0,)))
     if integer_range(given.type) and not given.codes and isinstance(matrix, np.ndarray):
         largest = peak(matrix)
-    return matrix, Right(b.shape, given, form_of(matrix), largest)
+    return matrix, Right(b.shape, given, type_of(matrix), largest)
 
 
 def target(out: Any) -> Array:
@@ -166,9 +166,9 @@ def target(out: Any) -> Array:
 
 
 def check_result(
-    a: Operand, b_shape: Shape, b_form: Form, options: Settings, out: Array | None
-) -> tuple[Shape, Ending]:
-    """The result's shape and ending. Takes no time, however large the operands are."""
+    a: Operand, b_shape: Shape, b_form: OperandType, options: Settings, out: Array | None
+) -> tuple[Shape, Epilogue]:
+    """The result's shape and epilogue. Takes no time, however large the operands are."""
     shape = result_shape(a.shape, b_shape)
     wanted = options.out_dtype
     if out is not None:
@@ -183,7 +183,7 @@ def check_result(
     requantized = options.out_scale is not None
     dtype = choose_dtype(a.form, b_form, a.shape[-1], bias, wanted, requantized)
     check_size(shape, max(dtype.itemsize, 4), "the result")
-    return shape, Ending(dtype, bias, options.out_scale, options.out_zero_point)
+    return shape, Epilogue(dtype, bias, options.out_scale, options.out_zero_point)
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:
@@ -191,31 +191,33 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
     return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
 
 
-def call(a: Operand, b: Right, options: Settings, shape: Shape, ending: Ending, name: str) -> Call:
+def call(
+    a: Operand, b: Right, options: Settings, shape: Shape, epilogue: Epilogue, name: str
+) -> Call:
     """The rest of the checks, which read the values of `a`."""
     matrix = reduce(a.matrix, options.compute, name)
-    form = form_of(matrix)
+    form = type_of(matrix)
     if sum_type(form, b.form) == "int64" and 0 not in shape:
         assert isinstance(matrix, np.ndarray)
-        check_wide_sums(matrix, b.peak, ending.bias)
-    return Call(matrix, need(form, b.form, options, ending), ending, shape)
+        check_wide_sums(matrix, b.peak, epilogue.bias)
+    return Call(matrix, need(form, b.form, options, epilogue), epilogue, shape)
 
 
-def need(a: Form, b: Form, options: Settings, ending: Ending) -> Need:
-    name = name_of(ending.dtype)
-    final = name if name in HALVES and ending.bias is None else None
-    return Need(a, b, options.strategy, options.compute == "float16", final)
+def need(a: OperandType, b: OperandType, options: Settings, epilogue: Epilogue) -> Request:
+    name = name_of(epilogue.dtype)
+    final = name if name in HALVES and epilogue.bias is None else None
+    return Request(a, b, options.strategy, options.compute == "float16", final)
 
 
-def likely_partner(b: Right, options: Settings) -> tuple[Form, Form]:
+def likely_partner(b: Right, options: Settings) -> tuple[OperandType, OperandType]:
     """The activations that a weight will probably meet: as given, and after `compute`."""
     given, bias = b.given, "" if options.bias is None else options.bias.dtype.kind
     if bias == "c" and not given.type.startswith("complex"):
-        given = Form("complex64")
+        given = OperandType("complex64")
     elif given.quantized:
-        given = Form("affine_int8" if options.strategy == "tensor_core" else "float16")
+        given = OperandType("affine_int8" if options.strategy == "tensor_core" else "float16")
     elif integer_range(given.type) and options.out_scale is None:
         floats = options.compute or (bias == "f" and options.out_dtype is None)
         if floats and not wants_integers(options, None):
-            given = Form("float16")
-    return given, reduced_form(given, options.compute)
+            given = OperandType("float16")
+    return given, type_after_compute(given, options.compute)

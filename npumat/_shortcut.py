@@ -20,10 +20,10 @@ from npumat._engine.weight import once
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert, quantize_rows
 from npumat._lowering.epilogue import finish
-from npumat._lowering.operand_types import Form, result_type
+from npumat._lowering.operand_types import OperandType, result_type
 from npumat._lowering.parts import tame
 from npumat._lowering.precision import reduce, to_half
-from npumat._lowering.routes import Need, Route
+from npumat._lowering.routes import Request, Route
 from npumat._lowering.sums import scaled
 from npumat.backend import Mode
 
@@ -66,12 +66,12 @@ def repeater(
     product: KeptProduct, call: Call, dtype: DType, compute: str | None
 ) -> Repeater | None:
     """A quick way to repeat a prepared call that succeeded, for the same types of `a` and `out`."""
-    route, ending, k, n = product.served.get(call.need), call.ending, product.k, product.n
-    if route is None or route.mode.c == "int64" or getattr(ending.bias, "ndim", 0) > 1:
+    route, epilogue, k, n = product.served.get(call.need), call.epilogue, product.k, product.n
+    if route is None or route.mode.c == "int64" or getattr(epilogue.bias, "ndim", 0) > 1:
         return None  # the route or the checks depend on the values or the shape of each `a`
-    multiply = _multiplier(product, route, dtype, compute, precise=ending.scale is not None)
+    multiply = _multiplier(product, route, dtype, compute, precise=epilogue.scale is not None)
     largest = SMALL_BYTES // (16 * max(k, n)) * k
-    as_summed = ending.dtype if ending.bias is ending.scale is None else None
+    as_summed = epilogue.dtype if epilogue.bias is epilogue.scale is None else None
 
     def repeat(a: Array, out: Array | None) -> Array | None:
         shape = a.shape
@@ -84,7 +84,7 @@ def repeater(
         else:
             sums = multiply(a.reshape(-1, k)).reshape(*shape[:-1], n)
         if sums.dtype is not as_summed:
-            return finish(sums, ending, out)
+            return finish(sums, epilogue, out)
         if out is None:
             return sums
         out[...] = sums
@@ -129,9 +129,9 @@ def _checked_once(backend: Any, mode: Mode, a: Array, b: Array, out: Array) -> N
 
 
 def _plan(device: Device, dtype: DType) -> tuple[Mode, DType, DType] | None:
-    form = Form(name_of(dtype))
+    form = OperandType(name_of(dtype))
     try:
-        route = next(device._sound_routes(Need(form, form)))
+        route = next(device._sound_routes(Request(form, form)))
     except UnsupportedError:
         return None
     if route.b != "same" or route.mode.c != result_type(form, form):

@@ -29,7 +29,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Distributed", "prepare"]
 
-_PATIENCE_SECONDS = 30
+_WORKER_WAIT_SECONDS = 30
 _POLL_SECONDS = 0.25
 _MOST_ATTEMPTS = 4
 _ROWS_PER_TASK = 4096
@@ -91,7 +91,7 @@ class Distributed(Closing):
         self._columns = [slice(0, n)] * count if self._by_rows else _shares(n, count)
         token = uuid.uuid4().hex  # equal parts share a name, so no worker holds one twice
         self._names = [f"{token}-{columns.start}" for columns in self._columns]
-        self._homes: list[str | None] = [None] * len(self._columns)
+        self._holders: list[str | None] = [None] * len(self._columns)
         try:
             self._run([])
         except BaseException:
@@ -101,16 +101,16 @@ class Distributed(Closing):
     @property
     def workers(self) -> list[str]:
         """The address of the worker that holds each part."""
-        return [home for home in self._homes if home]
+        return [holder for holder in self._holders if holder]
 
     def __call__(self, a: Any) -> Array:
         left = arguments.operand(a, "a", integers=self._integers)
-        shape, ending = arguments.check_result(left, self.shape, self._form, self._options, None)
+        shape, epilogue = arguments.check_result(left, self.shape, self._form, self._options, None)
         rows = flatten(left.matrix)
         m = shape_of(rows)[0]
         jobs = list(self._jobs(m))
         results = self._run([(part, public(take(rows, block))) for part, block in jobs])
-        out = np.empty((m, self.shape[1]), ending.dtype)
+        out = np.empty((m, self.shape[1]), epilogue.dtype)
         for (part, block), result in zip(jobs, results, strict=True):
             out[block, self._columns[part]] = result
         return deliver(out.reshape(shape), None)
@@ -125,7 +125,7 @@ class Distributed(Closing):
             self._client.run(_forget, self._names, on_error="ignore")
 
     def __del__(self) -> None:
-        if getattr(self, "_homes", None) and self._matrix is not None:
+        if getattr(self, "_holders", None) and self._matrix is not None:
             # A finaliser may run on the client's own event loop, which `close` waits for.
             threading.Thread(target=self.close, daemon=True).start()
 
@@ -140,15 +140,15 @@ class Distributed(Closing):
         results: dict[int, Array] = {}
         for _ in range(_MOST_ATTEMPTS):
             with self._lock:
-                homes = self._place()
-            left = [i for i, (part, _) in enumerate(jobs) if i not in results and homes[part]]
-            tasks = [(homes[jobs[i][0]], self._names[jobs[i][0]], jobs[i][1]) for i in left]
+                holders = self._place()
+            left = [i for i, (part, _) in enumerate(jobs) if i not in results and holders[part]]
+            tasks = [(holders[jobs[i][0]], self._names[jobs[i][0]], jobs[i][1]) for i in left]
             for i, result in zip(left, self._gather(_multiply, tasks), strict=True):
                 if result is None:
-                    self._homes[jobs[i][0]] = None
+                    self._holders[jobs[i][0]] = None
                 else:
                     results[i] = result
-            if len(results) == len(jobs) and all(homes):
+            if len(results) == len(jobs) and all(holders):
                 return [results[i] for i in range(len(jobs))]
         raise npumat.UnavailableError(f"workers were lost {_MOST_ATTEMPTS} times in one call")
 
@@ -158,18 +158,18 @@ class Distributed(Closing):
         if matrix is None:
             raise ValueError("the prepared weight is closed")
         workers = self._workers()
-        homes = [home if home in workers else None for home in self._homes]
-        homeless = [part for part, home in enumerate(homes) if home is None]
+        holders = [holder if holder in workers else None for holder in self._holders]
+        unplaced = [part for part, holder in enumerate(holders) if holder is None]
         tasks = []
-        for part in homeless:
-            homes[part] = home = min(workers, key=homes.count)
+        for part in unplaced:
+            holders[part] = holder = min(workers, key=holders.count)
             columns = self._columns[part]
             share = public(take(matrix, columns)).T
-            tasks.append((home, self._names[part], share, self._keywords(columns)))
-        for part, done in zip(homeless, self._gather(_prepare, tasks), strict=True):
-            homes[part] = homes[part] if done else None
-        self._homes = list(homes)
-        return homes
+            tasks.append((holder, self._names[part], share, self._keywords(columns)))
+        for part, done in zip(unplaced, self._gather(_prepare, tasks), strict=True):
+            holders[part] = holders[part] if done else None
+        self._holders = list(holders)
+        return holders
 
     def _keywords(self, columns: slice) -> dict[str, Any]:
         def cut(value: Any) -> Any:
@@ -181,7 +181,7 @@ class Distributed(Closing):
     def _workers(self) -> list[str]:
         if not self._client.nthreads():
             try:
-                self._client.wait_for_workers(1, timeout=_PATIENCE_SECONDS)
+                self._client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
             except TimeoutError:
                 raise npumat.UnavailableError("the cluster has no worker") from None
         return sorted(self._client.nthreads())
@@ -189,8 +189,8 @@ class Distributed(Closing):
     def _gather(self, function: Any, tasks: list[tuple[Any, ...]]) -> list[Any]:
         """Run each (worker, *arguments) there. None stands for one whose worker was lost."""
         futures = [
-            self._client.submit(function, _Parcel(rest), workers=[home], pure=False)
-            for home, *rest in tasks
+            self._client.submit(function, _Opaque(rest), workers=[holder], pure=False)
+            for holder, *rest in tasks
         ]
         try:
             return [
@@ -200,19 +200,19 @@ class Distributed(Closing):
             for future in futures:
                 future.release()
 
-    def _result(self, future: Any, home: str) -> Any:
+    def _result(self, future: Any, holder: str) -> Any:
         # Dask would wait for ever for a pinned task whose worker has gone.
         while True:
             try:
                 return future.result(timeout=_POLL_SECONDS)
             except distributed.TimeoutError:
-                if home not in self._client.nthreads():
+                if holder not in self._client.nthreads():
                     return None
             except distributed.KilledWorker:
                 return None
 
 
-class _Parcel:
+class _Opaque:
     """Arguments that Dask must not look into."""
 
     def __init__(self, contents: list[Any]) -> None:
@@ -225,15 +225,15 @@ def _shares(total: int, parts: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(total * i // parts for i in range(parts + 1))]
 
 
-def _prepare(parcel: _Parcel) -> bool:
-    name, b, keywords = parcel.contents
+def _prepare(task: _Opaque) -> bool:
+    name, b, keywords = task.contents
     if name not in _parts:
         _parts[name] = npumat.prepare(b, **keywords)
     return True
 
 
-def _multiply(parcel: _Parcel) -> Array | None:
-    name, a = parcel.contents
+def _multiply(task: _Opaque) -> Array | None:
+    name, a = task.contents
     layer = _parts.get(name)  # a worker that restarted at the same address has none
     return None if layer is None else layer(a)
 

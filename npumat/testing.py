@@ -9,10 +9,10 @@ import numpy as np
 from npumat._arguments import Operand, operand
 from npumat._arrays import as_array
 from npumat._dtypes import Array, integer_range
-from npumat._lowering.operand_types import form_of, sum_type
+from npumat._lowering.operand_types import sum_type, type_of
 from npumat._lowering.precision import reduce
 from npumat._quant import decode_rows
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 __all__ = ["assert_product"]
 
@@ -69,16 +69,20 @@ def assert_product(
 
 
 def _values(x: Operand, wide: str) -> Array:
-    matrix = decode_rows(x.matrix, np.dtype("float64")) if isinstance(x.matrix, Rows) else x.matrix
+    matrix = (
+        decode_rows(x.matrix, np.dtype("float64"))
+        if isinstance(x.matrix, QuantizedRows)
+        else x.matrix
+    )
     return matrix.astype(wide).reshape(matrix.shape[-len(x.shape) :])
 
 
 def _decoding(x: Operand, compute: str | None, is_weight: bool) -> float:
     """The relative error that dequantising may add."""
-    if not isinstance(x.matrix, Rows):
+    if not isinstance(x.matrix, QuantizedRows):
         return 0.0
     error = 2.0**-10 if compute == "float16" else 2.0**-21
-    if is_weight and form_of(x.matrix).affine:
+    if is_weight and type_of(x.matrix).affine:
         error += _ROUNDING[x.matrix.scales.dtype.name][0]
     return error
 

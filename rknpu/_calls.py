@@ -52,7 +52,7 @@ class Calls:
         self.has_flags = hasattr(lib, "rknn_create_mem2")
         names = ("rknn_matmul_create_dynamic_shape", "rknn_matmul_create_dyn_shape")
         self.create_dynamic = next((name for name in names if hasattr(lib, name)), None)
-        self.turnstile = _library_lock.shared()
+        self.lock = _library_lock.library_lock()
 
     def address(self, pointer: Any) -> int:
         return int(self.ffi.cast("uintptr_t", pointer))
@@ -145,7 +145,7 @@ class Calls:
         function, counts, live = getattr(self.lib, destroy), self.counts, f"{kind}s"
 
         def acquire() -> Any:
-            with self.turnstile.turn():
+            with self.lock.exclusive():
                 value = create()
                 counts[live] += 1
                 counts[f"{live}_created"] += 1
@@ -158,6 +158,6 @@ class Calls:
             return int(function(*through, value))
 
         def release(value: Any) -> None:
-            check(destroy, self.turnstile.release(lambda: free(value)))
+            check(destroy, self.lock.release(lambda: free(value)))
 
         return Handle(f"RKNN {kind}", acquire, release, parents)

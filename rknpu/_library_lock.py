@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from npumat._ffi.signals import Uninterrupted
+from npumat._ffi.signals import SignalsHeld
 
 T = TypeVar("T")
 
 
-class Turnstile:
+class LibraryLock:
     """Lets one thread at a time create or destroy: doing so at once is blamed for kernel panics.
 
     Finalisers run at any moment, so a release never waits. It is left to whoever is inside, and
@@ -35,23 +35,23 @@ class Turnstile:
         )
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """A `with` block in which no other thread creates or destroys anything."""
         try:
             with self._lock:
-                self._work_off()
+                self._run_pending_releases()
                 yield
         finally:
             self._drain()
 
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    def shared(self, function: Callable[..., T], *arguments: Any) -> T:
         """For the calls that threads may make at once. `function` must not take a turn."""
         thread = threading.get_ident()
         try:
             self._running.add(thread)
             if self._waiting or self._forking:
                 self._running.discard(thread)
-                with self.turn():
+                with self.exclusive():
                     self._running.add(thread)
             return function(*arguments)
         finally:
@@ -64,22 +64,22 @@ class Turnstile:
         self._drain()
         return codes[0] if codes else 0
 
-    def settle(self) -> None:
+    def wait_for_releases(self) -> None:
         """Wait for the releases that were left to other threads, as `turn` and `run` do first."""
         if self._waiting:
-            with self.turn():
+            with self.exclusive():
                 pass
 
     def _drain(self) -> None:
         while self._waiting and self._lock.acquire(blocking=False):
             try:
-                self._work_off()
+                self._run_pending_releases()
             finally:
                 self._lock.release()
 
-    def _work_off(self) -> None:
+    def _run_pending_releases(self) -> None:
         while self._waiting:
-            with Uninterrupted():
+            with SignalsHeld():
                 try:
                     self._waiting[0]()
                 finally:
@@ -102,9 +102,9 @@ class Turnstile:
         self._reopen()
 
 
-_shared: dict[str, Turnstile] = {}
+_shared: dict[str, LibraryLock] = {}
 
 
-def shared() -> Turnstile:
+def library_lock() -> LibraryLock:
     """The process's one, made at first use. Threads that race for that get the same."""
-    return _shared.get("one") or _shared.setdefault("one", Turnstile())
+    return _shared.get("one") or _shared.setdefault("one", LibraryLock())

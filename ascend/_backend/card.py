@@ -21,7 +21,7 @@ from npumat._ffi.library import Library
 #: Rows go to the card in blocks of about this many bytes, operands and results together.
 BLOCK_BYTES = 2**26
 #: A staging buffer or workspace above this is freed after the call that needed it.
-KEPT_BYTES = 2**28
+CACHED_BYTES = 2**28
 
 _LARGEST = {"float16": 65504.0, "bfloat16": 2.0**128 - 2.0**120, "float32": 2.0**128 - 2.0**104}
 
@@ -48,7 +48,7 @@ class Card:
             finally:
                 staged = sum(held.nbytes for held in self._staging.values())
                 crowded = self._session.memory_limit is not None and staged > self._block
-                self._trim(above=0 if crowded else KEPT_BYTES)
+                self._trim(above=0 if crowded else CACHED_BYTES)
 
     def blocks(self, start: int, stop: int, row_bytes: int) -> Iterator[slice]:
         """Runs of rows that fit the staging memory."""

@@ -13,7 +13,7 @@ from npumat._dtypes import Array, by_name, name_of
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
 from npumat._quant import from_rows
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 from npumat.backend import Mode
 
 _MX_TYPES = {
@@ -56,7 +56,7 @@ class Int4Weight(CardWeight):
         self._scale_type = rows.scales.dtype
         self._b = [self._tile(n, rows.select(n)) for n in self._tiles(self._shape[1])]
 
-    def _tile(self, columns: slice, rows: Rows) -> _Int4Tile:
+    def _tile(self, columns: slice, rows: QuantizedRows) -> _Int4Tile:
         dtype = by_name(self._mode.a)
         # N must be even; whole 32-bit words are what torch_npu sends.
         width = _round_up(len(rows.data), 8)
@@ -98,10 +98,12 @@ class Int4Weight(CardWeight):
         offsets = [tile.offsets for tile in self._b if tile.offsets is not None]
         zero_points = (-joined(offsets, np.int16)).astype(np.int8) if offsets else None
         scales = joined([tile.scales for tile in self._b], self._scale_type)
-        return from_rows(Rows(self._format, data, scales, zero_points, k, self._group_size)).T
+        return from_rows(
+            QuantizedRows(self._format, data, scales, zero_points, k, self._group_size)
+        ).T
 
 
-def _decodes_in(rows: Rows, type_name: str) -> bool:
+def _decodes_in(rows: QuantizedRows, type_name: str) -> bool:
     """Whether decoding to that type stays finite, and rounds no more than to the scales' type."""
     dtype, scales = by_name(type_name), rows.scales.astype(np.float64)
     zeros = rows.zero_points
@@ -152,10 +154,10 @@ class MXWeight(CardWeight):
         data = _bytes(self._codes, self._codes.shape[1] // per_byte)[:, : -(-k // per_byte)]
         scales = _bytes(self._scales, 2 * self._scales.shape[1])[:, : -(-k // 32)]
         scales[self._nan_blocks] = _NAN_SCALE
-        return from_rows(Rows(self._mode.b, data.copy(), scales.copy(), None, k, 32)).T
+        return from_rows(QuantizedRows(self._mode.b, data.copy(), scales.copy(), None, k, 32)).T
 
 
-def _mx_parts(rows: Rows) -> list[tuple[Array, tuple[int, ...], str]]:
+def _mx_parts(rows: QuantizedRows) -> list[tuple[Array, tuple[int, ...], str]]:
     """The bytes, shape and type of the codes and of the scales. Padding is zero in both."""
     count, k = len(rows.data), _round_up(rows.length, 64)
     per_byte = _codes_per_byte(rows.format)

@@ -72,13 +72,13 @@ class Session:
         self.busy: set[Queue] = set()
 
     @contextmanager
-    def current(self, *, insist: bool = False) -> Iterator[None]:
-        """`insist` is for freeing, where no caller is left to try again."""
+    def current(self, *, retry: bool = False) -> Iterator[None]:
+        """With `retry` a failed switch is tried twice: when freeing, no caller could try again."""
         outer = getattr(_thread, "session", None)
         if outer is self:
             yield
             return
-        previous = _twice(self._switch) if insist else self._switch()
+        previous = _twice(self._switch) if retry else self._switch()
         _thread.session = self
         try:
             yield
@@ -118,7 +118,7 @@ class Session:
             self.handles -= 1
             self.nbytes -= nbytes
             try:
-                with self.current(insist=True):
+                with self.current(retry=True):
                     release(value)
             except DeviceError as error:
                 # torch_npu resets the device at exit, and all that was in the context goes with it.

@@ -16,7 +16,7 @@ from npumat._dtypes import Array, name_of
 from npumat._kernels.elementwise import contiguous_rows, convert
 from npumat._kernels.loader import native
 from npumat._quant import decode_rows
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _ANY = sys.maxsize
 #: The most rows of A that the kernels take, for floats and for integers. BLAS takes more.
@@ -83,7 +83,7 @@ def _dense_on_blas(a: Array, b: Array, out: Array, by_columns: bool) -> None:
     product(a, lambda rows, panel: convert(b[rows], panel.dtype, panel), out, transposed=by_columns)
 
 
-def quantized_product(a: Array, b: Rows, out: Array) -> None:
+def quantized_product(a: Array, b: QuantizedRows, out: Array) -> None:
     """B is affine or MX. Each weight is its float32 value, as `decode_rows` gives it."""
     kernels = _kernels_for(len(a), integer=False)
     if kernels is not None and _kernels_read(b):
@@ -94,7 +94,7 @@ def quantized_product(a: Array, b: Rows, out: Array) -> None:
     blas.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
 
 
-def _kernels_read(b: Rows) -> bool:
+def _kernels_read(b: QuantizedRows) -> bool:
     """Whether its groups are runs that the kernels' vectors do not straddle."""
     whole = b.group_size >= b.length or b.group_size % _GROUP_MULTIPLE == 0
     return whole and b.group_index is None and b.scales.flags.aligned

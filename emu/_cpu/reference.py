@@ -8,7 +8,7 @@ from emu._cpu import blas
 from emu._cpu.products import unpack_nibbles
 from npumat._dtypes import Array
 from npumat._quant.decode import _values
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _TILE = 32
 
@@ -24,7 +24,7 @@ def nibble_product(a: Array, b: Array, out: Array) -> None:
     blas.integer_product(a, lambda rows, panel: np.copyto(panel, unpack_nibbles(b[rows], k)), out)
 
 
-def quantized_product(a: Array, b: Rows, out: Array) -> None:
+def quantized_product(a: Array, b: QuantizedRows, out: Array) -> None:
     blas.float_product(a, lambda rows, to: np.copyto(to, _values(b.select(rows), to.dtype)), out)
 
 

@@ -11,7 +11,7 @@ from emu._cpu import products
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert
 from npumat._quant import from_rows
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 from npumat.backend import Weight
 
 #: (a [M,K], b [N,K], out [M,N])
@@ -63,7 +63,7 @@ class Quantized(Weight):
     """Affine or MX. Scattered groups (g_idx) are gathered into runs, and A is reordered to suit."""
 
     def __init__(self, product: Product, b: Any, keep: bool) -> None:
-        rows: Rows = b._rows_along(0)
+        rows: QuantizedRows = b._rows_along(0)
         self._product = product
         self._order = _order_of_groups(rows) if keep else None
         if self._order is not None:
@@ -83,7 +83,7 @@ class Quantized(Weight):
         return from_rows(rows).T
 
 
-def _order_of_groups(rows: Rows) -> Array | None:
+def _order_of_groups(rows: QuantizedRows) -> Array | None:
     """The order of K that makes scattered groups into regular runs, if there is one."""
     if rows.group_index is None:
         return None
@@ -92,14 +92,14 @@ def _order_of_groups(rows: Rows) -> Array | None:
     return order if regular else None
 
 
-def _reordered(rows: Rows, order: Array) -> Rows:
+def _reordered(rows: QuantizedRows, order: Array) -> QuantizedRows:
     if rows.format != "int4":
         return rows._replace(data=rows.data.take(order, axis=1))
     codes = products.unpack_nibbles(rows.data, rows.length)
     return rows._replace(data=products.pack_nibbles(codes.take(order, axis=1)))
 
 
-def _copied(rows: Rows) -> Rows:
+def _copied(rows: QuantizedRows) -> QuantizedRows:
     return rows._replace(
         data=snapshot(rows.data),
         scales=rows.scales.copy(),

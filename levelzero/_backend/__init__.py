@@ -9,7 +9,14 @@ from typing import Any
 
 from levelzero._backend.selection import select
 from levelzero._backend.session import Session
-from levelzero._backend.tiling import LARGEST_BUFFER, LEAST_ROWS, WORKSPACE, Plan, int4_group, plan
+from levelzero._backend.tiling import (
+    LARGEST_BUFFER,
+    LEAST_ROWS,
+    WORKSPACE,
+    Tiling,
+    int4_group,
+    tile_matrix,
+)
 from levelzero._backend.weight import GpuWeight
 from levelzero._probe.discovery import Found
 from npumat._errors import DeviceError, UnsupportedError
@@ -51,45 +58,45 @@ class LevelZeroBackend(Backend):
         return tuple(self._programs)
 
     def check(self, mode: Mode, b: Any) -> None:
-        self._check_room(self._plan(mode, b), 0, 0)
+        self._check_room(self._tiling(mode, b), 0, 0)
 
     def load(self, mode: Mode, b: Any, *, keep: bool) -> Weight:
-        planned, session = self._plan(mode, b), self._session
+        tiled, session = self._tiling(mode, b), self._session
         if self._limit is not None:
-            self._check_room(planned, self._weight_bytes, max(self._needs, default=0))
-            if session.nbytes + planned.nbytes > self._limit:
+            self._check_room(tiled, self._weight_bytes, max(self._needs, default=0))
+            if session.nbytes + tiled.nbytes > self._limit:
                 session.trim()
-        session.build(planned.program)
+        session.build(tiled.program)
         reuse = not keep and self._limit is None
-        weight = GpuWeight(session, planned, self._seconds, self._room, self._count, reuse=reuse)
+        weight = GpuWeight(session, tiled, self._seconds, self._room, self._count, reuse=reuse)
         try:
-            weight.upload(b._rows_along(0) if planned.groups else b)
+            weight.upload(b._rows_along(0) if tiled.groups else b)
         except BaseException:
             with suppress(DeviceError):
                 weight.close()
             raise
         return weight
 
-    def _plan(self, mode: Mode, b: Any) -> Plan:
+    def _tiling(self, mode: Mode, b: Any) -> Tiling:
         program, groups = self._programs[mode], 0
         if program.layout == "int4":
             rows = b._rows_along(0)
             groups = -(-rows.length // int4_group(rows))
-        return plan(program, b.shape[0], b.shape[1], groups, self._largest)
+        return tile_matrix(program, b.shape[0], b.shape[1], groups, self._largest)
 
-    def _check_room(self, planned: Plan, resident: int, workspace: int) -> None:
-        workspace = max(workspace, planned.workspace_bytes(LEAST_ROWS)) * self._session.copies
-        if self._limit is not None and resident + planned.nbytes + workspace > self._limit:
+    def _check_room(self, tiled: Tiling, resident: int, workspace: int) -> None:
+        workspace = max(workspace, tiled.workspace_bytes(LEAST_ROWS)) * self._session.copies
+        if self._limit is not None and resident + tiled.nbytes + workspace > self._limit:
             raise UnsupportedError(
-                f"a weight of {planned.nbytes} bytes and working buffers of {workspace} do not fit "
+                f"a weight of {tiled.nbytes} bytes and working buffers of {workspace} do not fit "
                 f"memory_limit={self._limit} with {resident} in use; "
                 "raise the limit or close other weights"
             )
 
-    def _count(self, planned: Plan, change: int) -> None:
+    def _count(self, tiled: Tiling, change: int) -> None:
         """A weight came (1) or went (-1)."""
-        self._weight_bytes += change * planned.nbytes
-        need = planned.workspace_bytes(LEAST_ROWS)
+        self._weight_bytes += change * tiled.nbytes
+        need = tiled.workspace_bytes(LEAST_ROWS)
         self._needs[need] += change
         if not self._needs[need]:
             del self._needs[need]

@@ -9,7 +9,7 @@ import numpy as np
 from levelzero._kernels import Program
 from npumat._dtypes import Array, by_name
 from npumat._kernels.elementwise import convert
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _STEP_BYTES = 32  # of one row or column, in one DPAS
 _BLOCK_ROWS = 8
@@ -128,7 +128,7 @@ def _int4_parts(data: Array, k: int, n: int, groups: int) -> tuple[Array, Array,
     )
 
 
-def pack_int4(rows: Rows) -> Packed:
+def pack_int4(rows: QuantizedRows) -> Packed:
     n, groups = rows.scales.shape
     *offsets, size = _int4_offsets(rows.length, n, groups)
     data = np.zeros(size, np.uint8)
@@ -140,7 +140,7 @@ def pack_int4(rows: Rows) -> Packed:
     return Packed(data, tuple(offsets))
 
 
-def unpack_int4(like: Rows, parts: list[tuple[Array, int]]) -> Rows:
+def unpack_int4(like: QuantizedRows, parts: list[tuple[Array, int]]) -> QuantizedRows:
     """The rows in (buffer, columns) parts. `like` has their types and sizes along K."""
     views = [_int4_parts(data, like.length, n, like.scales.shape[1]) for data, n in parts]
     words, scales, zeros = (

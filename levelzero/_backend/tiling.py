@@ -14,7 +14,7 @@ from levelzero._backend.layouts import (
 )
 from levelzero._kernels import Program
 from npumat._errors import UnsupportedError
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 #: No buffer is larger, so neither the driver's 4 GiB limit nor 32-bit indices are ever reached.
 LARGEST_BUFFER = 2**30
@@ -29,7 +29,7 @@ _MOST_WORK = {False: 2**34, True: 2**38}
 _TILE = 64  # rows and columns: a smaller launch leaves part of a group idle
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     """B[k,n] as panels of up to `columns` columns, each in a buffer of its own."""
 
     program: Program
@@ -61,18 +61,20 @@ class Plan(NamedTuple):
         """The most rows for one launch whose workspace fits `room`, but at least LEAST_ROWS."""
         each = line_bytes(self.program, self.k) + self.columns * _SUM_BYTES
         fitting = max((room - ALIGNMENT) // each // LEAST_ROWS, 1) * LEAST_ROWS
-        return min(fitting, _brief(self.program, self.k * self.columns))
+        return min(fitting, _most_per_launch(self.program, self.k * self.columns))
 
 
-def _brief(program: Program, work_each: int) -> int:
+def _most_per_launch(program: Program, work_each: int) -> int:
     """How many rows or columns keep a launch short, in whole tiles."""
     return max(_MOST_WORK[bool(program.width)] // work_each // _TILE, 1) * _TILE
 
 
-def plan(program: Program, k: int, n: int, groups: int, largest: int) -> Plan:
+def tile_matrix(program: Program, k: int, n: int, groups: int, largest: int) -> Tiling:
     """The panels for a device whose buffers may have `largest` bytes."""
     unit = program.width or 1
-    found = Plan(program, k, n, groups, min(n, _MOST_COLUMNS, _brief(program, k * _TILE)))
+    found = Tiling(
+        program, k, n, groups, min(n, _MOST_COLUMNS, _most_per_launch(program, k * _TILE))
+    )
     while max(found.panel_bytes(found.columns), found.workspace_bytes(LEAST_ROWS)) > largest:
         if found.columns <= unit:
             raise UnsupportedError(
@@ -83,7 +85,7 @@ def plan(program: Program, k: int, n: int, groups: int, largest: int) -> Plan:
     return found
 
 
-def int4_group(rows: Rows) -> int:
+def int4_group(rows: QuantizedRows) -> int:
     """The `group` argument of the int4 kernels; UnsupportedError if they cannot take `rows`."""
     if rows.group_index is not None:
         raise UnsupportedError("the int4 kernels need groups that are runs along K, without g_idx")

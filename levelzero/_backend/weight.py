@@ -10,11 +10,11 @@ import numpy as np
 
 from levelzero._backend import layouts
 from levelzero._backend.session import Session, Workspace
-from levelzero._backend.tiling import Plan, int4_group
+from levelzero._backend.tiling import Tiling, int4_group
 from levelzero._objects.handles import Buffer
 from npumat._dtypes import Array
 from npumat._quant import from_rows
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 from npumat.backend import Weight
 
 
@@ -35,32 +35,32 @@ class GpuWeight(Weight):
     def __init__(
         self,
         session: Session,
-        plan: Plan,
+        tiling: Tiling,
         seconds: dict[str, float],
         room: Callable[[], int],
-        count: Callable[[Plan, int], None],
+        count: Callable[[Tiling, int], None],
         *,
         reuse: bool,
     ) -> None:
-        self.plan = plan
-        self.nbytes = plan.nbytes
+        self.tiling = tiling
+        self.nbytes = tiling.nbytes
         self._session = session
         self._seconds = seconds
         self._room = room
         self._count = count
-        self._reuse = reuse and plan.columns == plan.n
+        self._reuse = reuse and tiling.columns == tiling.n
         self._panels: list[_Panel] = []
-        self._like: Rows | None = None  # an int4 weight without its rows
-        count(plan, 1)
+        self._like: QuantizedRows | None = None  # an int4 weight without its rows
+        count(tiling, 1)
 
-    def upload(self, b: Array | Rows) -> None:
+    def upload(self, b: Array | QuantizedRows) -> None:
         started = perf_counter()
-        for columns in self.plan.panels:
-            if isinstance(b, Rows):
+        for columns in self.tiling.panels:
+            if isinstance(b, QuantizedRows):
                 self._like = b.select(np.arange(0))
                 packed = layouts.pack_int4(b.select(columns))
             else:
-                packed = layouts.pack_b(self.plan.program, b[:, columns])
+                packed = layouts.pack_b(self.tiling.program, b[:, columns])
             memory = self._session.allocate(packed.data.nbytes, reuse=self._reuse)
             self._panels.append(_Panel(columns, memory, packed.offsets))
             with self._session.commands() as commands:
@@ -69,21 +69,21 @@ class GpuWeight(Weight):
 
     def multiply(self, a: Array, out: Array) -> None:
         self._check_open()
-        plan, room = self.plan, self._room()
-        step = min(len(a), plan.rows_at_once(room))
-        workspace = self._session.workspace(plan.workspace_bytes(step), room)
+        tiling, room = self.tiling, self._room()
+        step = min(len(a), tiling.rows_at_once(room))
+        workspace = self._session.workspace(tiling.workspace_bytes(step), room)
         for top in range(0, len(a), step):
             self._multiply_rows(a[top : top + step], out[top : top + step], workspace)
 
     def _multiply_rows(self, a: Array, out: Array, workspace: Workspace) -> None:
-        plan, m, seconds = self.plan, len(a), self._seconds
-        a_bytes, c_offset = layouts.a_bytes(plan.program, m, plan.k), plan.c_offset(m)
+        tiling, m, seconds = self.tiling, len(a), self._seconds
+        a_bytes, c_offset = layouts.a_bytes(tiling.program, m, tiling.k), tiling.c_offset(m)
         host, view, device = workspace
         for panel in self._panels:
-            launch = plan.program.launch(m, panel.n)
+            launch = tiling.program.launch(m, panel.n)
             kernel = self._session.kernels[launch.entry]
             b, *more = map(panel.memory.at, panel.offsets)
-            arguments: list[Any] = [device, b, device.at(c_offset), m, plan.k, panel.n]
+            arguments: list[Any] = [device, b, device.at(c_offset), m, tiling.k, panel.n]
             if self._like is not None:
                 arguments += [*more, int4_group(self._like)]
             sums = view[c_offset : c_offset + m * panel.n * out.itemsize]
@@ -91,7 +91,7 @@ class GpuWeight(Weight):
             with self._session.commands() as commands:
                 started = perf_counter()
                 if first:
-                    layouts.pack_a(plan.program, a, view[:a_bytes])
+                    layouts.pack_a(tiling.program, a, view[:a_bytes])
                 packed = perf_counter()
                 if first and device is not host:
                     commands.copy(device, host, a_bytes)
@@ -106,21 +106,21 @@ class GpuWeight(Weight):
 
     def read(self) -> Any:
         self._check_open()
-        plan = self.plan
-        parts = [(np.empty(plan.panel_bytes(each.n), np.uint8), each.n) for each in self._panels]
+        tiling = self.tiling
+        parts = [(np.empty(tiling.panel_bytes(each.n), np.uint8), each.n) for each in self._panels]
         with self._session.commands() as commands:
             for (data, _), panel in zip(parts, self._panels, strict=True):
                 commands.copy(data, panel.memory, data.nbytes)
         if self._like is not None:
             return from_rows(layouts.unpack_int4(self._like, parts)).T
-        return np.hstack([layouts.unpack_b(plan.program, data, plan.k, n) for data, n in parts])
+        return np.hstack([layouts.unpack_b(tiling.program, data, tiling.k, n) for data, n in parts])
 
     def _check_open(self) -> None:
         if not self._panels:
             raise ValueError("the weight is closed")
 
     def close(self) -> None:
-        self._count(self.plan, -1)
+        self._count(self.tiling, -1)
         memories = [panel.memory for panel in self._panels]
         self._panels = []
         if self._reuse and memories:

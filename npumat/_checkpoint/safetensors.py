@@ -23,7 +23,7 @@ from npumat._checkpoint.json_files import (
 )
 from npumat._dtypes import Array, by_name
 from npumat._quant.packing import unpack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 #: Each type's dtype and bits. The order of the bits of the F6 types is not defined anywhere.
 TYPES: dict[str, tuple[str | None, int]] = {
@@ -82,7 +82,9 @@ class Tensor(NamedTuple):
             raise ValueError(f"{self.name} is {self.type}, whose packing safetensors leaves open")
         if self.type == "F4":
             pairs = raw.reshape(-1, math.gcd(raw.size, 4096))
-            raw = unpack_codes(Rows("mxfp4_e2m1", pairs, pairs, None, 2 * pairs.shape[1], 32))
+            raw = unpack_codes(
+                QuantizedRows("mxfp4_e2m1", pairs, pairs, None, 2 * pairs.shape[1], 32)
+            )
             raw.flags.writeable = False
         return raw.view(by_name(dtype)).reshape(self.shape)
 

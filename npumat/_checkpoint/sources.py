@@ -76,11 +76,13 @@ def _read_index(path: Path) -> list[File]:
         raise ValueError(f"{path} is not an index: it needs a weight_map of tensors to files")
     shards = {name: _find_shard(path, name) for name in dict.fromkeys(weight_map.values())}
     files = {shard: read_file(shard) for shard in dict.fromkeys(shards.values())}
-    homes = {name: shards[shard] for name, shard in weight_map.items()}
-    for name, home in homes.items():
-        if name not in files[home].tensors:
-            raise ValueError(f"{path} puts tensor {name!r} in {home.name}, which does not hold it")
-    return _merge(list(files.values()), homes)
+    locations = {name: shards[shard] for name, shard in weight_map.items()}
+    for name, location in locations.items():
+        if name not in files[location].tensors:
+            raise ValueError(
+                f"{path} puts tensor {name!r} in {location.name}, which does not hold it"
+            )
+    return _merge(list(files.values()), locations)
 
 
 def _find_shard(index: Path, name: str) -> Path:
@@ -97,12 +99,12 @@ def _find_shard(index: Path, name: str) -> Path:
     raise FileNotFoundError(f"the shard {path} is missing; {index.name} names it")
 
 
-def _merge(files: list[File], homes: dict[str, Path]) -> list[File]:
+def _merge(files: list[File], locations: dict[str, Path]) -> list[File]:
     """Where two files hold one name, the index decides."""
     seen: dict[str, Tensor] = {}
     for file in files:
         for name, tensor in list(file.tensors.items()):
-            if homes.get(name, file.path) != file.path:
+            if locations.get(name, file.path) != file.path:
                 del file.tensors[name]
             elif seen.setdefault(name, tensor) is not tensor:
                 raise ValueError(

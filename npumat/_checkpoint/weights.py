@@ -16,7 +16,7 @@ from npumat._quant.compressed_tensors import read_groups
 from npumat._quant.formats import BLOCK, group_count, is_packed
 from npumat._quant.int32_packing import as_stored_scales, check_shape
 from npumat._quant.packing import row_blocks
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 Parts = dict[str, Tensor]
 MX_TYPES = {"F8_E4M3": "mxfp8_e4m3", "F8_E5M2": "mxfp8_e5m2", "U8": "mxfp4_e2m1"}
@@ -84,7 +84,7 @@ def microscaled(parts: Parts, config: Config) -> MXArray:
     length = data.shape[-1] * (2 if is_packed(format) else 1)
     expected = (*data.shape[:-1], group_count(length, BLOCK))
     check_shape(scales, "weight_scale", expected, "a byte for each 32 of K")
-    return MXArray._wrap(Rows(format, data, scales, None, length, BLOCK), -1, BLOCK)
+    return MXArray._wrap(QuantizedRows(format, data, scales, None, length, BLOCK), -1, BLOCK)
 
 
 def scaled_fp8(parts: Parts, config: Config) -> Array:

@@ -14,9 +14,9 @@ from npumat._dtypes import as_dtype, name_of
 from npumat._errors import UnsupportedError
 from npumat._ffi.handles import Closing
 from npumat._kernels import describe
-from npumat._lowering.operand_types import Form
-from npumat._lowering.precision import reduced_form
-from npumat._lowering.routes import HALVES, Need, Route, check_strategy, routes, strategy_refusal
+from npumat._lowering.operand_types import OperandType
+from npumat._lowering.precision import type_after_compute
+from npumat._lowering.routes import HALVES, Request, Route, check_strategy, routes, strategy_refusal
 from npumat._quant.formats import MX_FORMATS
 from npumat.backend import Backend, Mode
 
@@ -34,11 +34,11 @@ class Device(Closing):
         self._guard = Guard(backend, name)
         self._guard.close_with(self)
         self._modes = tuple(self._guard.call(backend.modes))
-        self._routes: dict[Need, list[Route]] = {}
+        self._routes: dict[Request, list[Route]] = {}
         #: What each first-use check found wrong; "" for nothing.
         self._verdicts: dict[Hashable, str] = {}
         #: The winners of autotune.
-        self._tuned: dict[tuple[Any, Need, int], Route] = {}
+        self._tuned: dict[tuple[Any, Request, int], Route] = {}
         #: Modes that take two small plain matrices as they are.
         self._shortcuts: dict[Hashable, Any] = {}
 
@@ -53,8 +53,8 @@ class Device(Closing):
 
     def supports(self, a_dtype: Any, b_dtype: Any, *, strategy: str = "auto") -> bool:
         """Whether it multiplies these dtypes, or quantised formats, without `compute=`."""
-        a, b = _named_form(a_dtype, "a_dtype"), _named_form(b_dtype, "b_dtype")
-        need = Need(a, b, check_strategy(strategy))
+        a, b = _named_type(a_dtype, "a_dtype"), _named_type(b_dtype, "b_dtype")
+        need = Request(a, b, check_strategy(strategy))
         try:
             return next(self._sound_routes(need)) is not None
         except UnsupportedError:
@@ -70,7 +70,7 @@ class Device(Closing):
         """Free all that it holds. Weights prepared on it become unusable."""
         self._guard.close()
 
-    def _sound_routes(self, need: Need) -> Iterator[Route]:
+    def _sound_routes(self, need: Request) -> Iterator[Route]:
         """The routes whose modes pass their first-use check; UnsupportedError if there is none."""
         found = self._routes.get(need)
         if found is None:
@@ -114,7 +114,7 @@ class Device(Closing):
         if fault := self._judge(what, check):
             raise UnsupportedError(fault)
 
-    def _refusal(self, need: Need) -> str:
+    def _refusal(self, need: Request) -> str:
         types = f"{need.a.type} x {need.b.type}"
         if refusal := strategy_refusal(need):
             return refusal
@@ -123,8 +123,8 @@ class Device(Closing):
         for half in HALVES:
             if routes(need._replace(final=half), self._modes):
                 return f'it multiplies {types} only with out_dtype="{half}" and no bias'
-        a, b = (reduced_form(form, "float16") for form in (need.a, need.b))
-        if routes(Need(a, b, lossy=True), self._modes):
+        a, b = (type_after_compute(form, "float16") for form in (need.a, need.b))
+        if routes(Request(a, b, lossy=True), self._modes):
             return f'it cannot multiply {types} without loss; compute="float16" rounds the inputs'
         return f"it cannot multiply {types}"
 
@@ -149,12 +149,12 @@ class Device(Closing):
         return partial(npumat.device, **options), (self._name,)
 
 
-def _named_form(name: Any, argument: str) -> Form:
+def _named_type(name: Any, argument: str) -> OperandType:
     if isinstance(name, str) and name == "int4":
-        return Form("affine_int4")
+        return OperandType("affine_int4")
     if isinstance(name, str) and name in MX_FORMATS:
-        return Form(name, 32)
+        return OperandType(name, 32)
     dtype = as_dtype(name, argument)
     if name is None or not is_numeric(dtype):
         raise TypeError(f"{argument} must be a type of numbers or a quantised format, not {name!r}")
-    return Form(name_of(dtype))
+    return OperandType(name_of(dtype))

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from npumat._errors import Error, UnavailableError
 from npumat._ffi.handles import forked_message
-from npumat._ffi.signals import Uninterrupted
+from npumat._ffi.signals import SignalsHeld
 from npumat.backend import Backend, Experts, Weight
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Guard:
         self._shut = False
         self._live: set[Weight | Experts] = set()
         self._dropped: deque[Weight | Experts] = deque()
-        #: A token for each Resident that is neither closed nor collected.
+        #: A token for each WeightHandle that is neither closed nor collected.
         self.residents: set[object] = set()
 
     @property
@@ -51,7 +51,7 @@ class Guard:
             return function(*arguments)
         if self._pid != os.getpid():
             raise UnavailableError(forked_message(f"device {self.name}"))
-        with self._lock, Uninterrupted():
+        with self._lock, SignalsHeld():
             if self.busy:
                 raise Error(f"device {self.name} was called again from inside one of its calls")
             self.busy = True
@@ -66,16 +66,16 @@ class Guard:
         if self.closed:
             raise ValueError(f"device {self.name} is closed")
 
-    def load(self, load: Callable[[], Weight | Experts | None]) -> Resident | None:
+    def load(self, load: Callable[[], Weight | Experts | None]) -> WeightHandle | None:
         """Run a backend's load, and own the result before anything can interrupt."""
 
-        def adopt() -> Resident | None:
+        def adopt() -> WeightHandle | None:
             loaded = load()
             if loaded is None:
                 return None
             if not self._open_door:
                 self._live.add(loaded)
-            return Resident(self, loaded)
+            return WeightHandle(self, loaded)
 
         return self.call(adopt)
 
@@ -99,7 +99,7 @@ class Guard:
             return
         try:
             if not self.busy:  # else this is a finaliser or a signal handler, inside a call
-                with Uninterrupted():
+                with SignalsHeld():
                     self.busy = True
                     self._leave()
         finally:
@@ -132,7 +132,7 @@ class Guard:
         _watch_exit()
 
 
-class Resident:
+class WeightHandle:
     """A weight on a device. Dropping it frees it."""
 
     __slots__ = ("__weakref__", "_finalizer", "_guard", "_loaded", "_token")
@@ -159,7 +159,7 @@ class Resident:
         return getattr(loaded, method)(*arguments)
 
     def close(self) -> None:
-        with Uninterrupted():
+        with SignalsHeld():
             loaded, self._loaded = self._loaded, None  # first, so that no call starts on it
             if loaded is not None and self._finalizer.detach():
                 self._guard.release(loaded, self._token, -1)

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from npumat._devices.device import Device
 from npumat._errors import Error, UnavailableError, UnsupportedError
-from npumat._ffi.signals import Uninterrupted
+from npumat._ffi.signals import SignalsHeld
 from npumat.backend import Backend
 
 T = TypeVar("T")
@@ -173,7 +173,7 @@ def open_new(name: str, options: dict[str, Any]) -> Device:
     package, _, target = name.partition(":")
     module = entry(package)
     _watch_forks()
-    with _opening, Uninterrupted():
+    with _opening, SignalsHeld():
         return Device(module.open_backend(target or None, **options), name, options)
 
 

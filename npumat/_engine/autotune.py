@@ -12,17 +12,17 @@ from npumat._engine.weight import Product
 from npumat._errors import DeviceError, UnsupportedError
 from npumat._lowering.operand_types import Matrix, shape_of
 from npumat._lowering.parts import encode
-from npumat._lowering.routes import Need, Route
+from npumat._lowering.routes import Request, Route
 from npumat._quant import decode_rows
 from npumat._quant.packing import row_blocks
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _ROUNDS = 3
 _HOPELESS = 4  # times the best so far: not worth another round
 _MOST_REMEMBERED = 1024
 
 
-def fastest(product: Product, a: Matrix, need: Need) -> Route:
+def fastest(product: Product, a: Matrix, need: Request) -> Route:
     """The quickest route. Numbers of rows share a verdict up to the next power of two."""
     tuned = product.device._tuned
     weight = (type(product), product.n, product.k, need.b)
@@ -40,7 +40,7 @@ def fastest(product: Product, a: Matrix, need: Need) -> Route:
 def _accepts(product: Product, a: Matrix, route: Route) -> bool:
     """Whether a remembered route takes these values too. Only quantised ones can be refused."""
     try:
-        if isinstance(a, Rows) or product.form.quantized:
+        if isinstance(a, QuantizedRows) or product.form.quantized:
             product.factors(route)
             encode(a, route, "a")
     except UnsupportedError:
@@ -48,7 +48,7 @@ def _accepts(product: Product, a: Matrix, route: Route) -> bool:
     return True
 
 
-def _race(product: Product, a: Matrix, need: Need, winners: list[Route]) -> Route:
+def _race(product: Product, a: Matrix, need: Request, winners: list[Route]) -> Route:
     """Time each route. A loser is freed at once, unless it is one of the earlier `winners`."""
     times: dict[Route, float] = {}
     refusals = []
@@ -77,7 +77,7 @@ def _race(product: Product, a: Matrix, need: Need, winners: list[Route]) -> Rout
     return min(times, key=times.__getitem__)
 
 
-def _tolerance(a: Matrix, b: Matrix, need: Need) -> Array:
+def _tolerance(a: Matrix, b: Matrix, need: Request) -> Array:
     """How far right answers may differ. The rows' norms bound the sum of the terms' sizes."""
     rounded = need.a.quantized or need.b.quantized or need.final
     relative = (shape_of(a)[1] + 2) * 2.0**-22 + (2.0**-7 if rounded else 0)
@@ -89,7 +89,7 @@ def _tolerance(a: Matrix, b: Matrix, need: Need) -> Array:
 def _norms(x: Matrix) -> Array:
     norms = np.empty(shape_of(x)[0])
     for block in row_blocks(shape_of(x)):
-        values = decode_rows(x.select(block)) if isinstance(x, Rows) else x[block]
+        values = decode_rows(x.select(block)) if isinstance(x, QuantizedRows) else x[block]
         wide = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
         norms[block] = np.linalg.norm(wide, axis=1)
     return norms

@@ -22,10 +22,10 @@ def evaluate(
     """The result, in `out` if given. `out` may overlap the operands."""
     if is_empty(call):
         next(device._sound_routes(call.need))  # an empty product is refused like any other
-        return finish(np.zeros(call.shape, sum_type(call.need.a, call.need.b)), call.ending, out)
-    precise = call.ending.scale is not None
+        return finish(np.zeros(call.shape, sum_type(call.need.a, call.need.b)), call.epilogue, out)
+    precise = call.epilogue.scale is not None
     if math.prod(b_shape[:-2]) > 1:
-        return finish(_batched(products, b_shape, call, precise), call.ending, out)
+        return finish(_batched(products, b_shape, call, precise), call.epilogue, out)
     (product,) = products
     a = flatten(call.a)
     direct = None
@@ -33,7 +33,7 @@ def evaluate(
         direct = out.reshape(-1, product.n)
     sums = product.sums(a, call.need, direct, precise)
     in_place = out is not None and sums is direct
-    return finish(out if in_place else sums.reshape(call.shape), call.ending, out)  # type: ignore[arg-type]
+    return finish(out if in_place else sums.reshape(call.shape), call.epilogue, out)  # type: ignore[arg-type]
 
 
 def is_empty(call: Call) -> bool:
@@ -42,7 +42,7 @@ def is_empty(call: Call) -> bool:
 
 def _takes_sums(out: Array, call: Call, product: Product) -> bool:
     """Whether the device may write to `out` itself."""
-    if not (out.flags.c_contiguous and out.flags.aligned) or call.ending.scale is not None:
+    if not (out.flags.c_contiguous and out.flags.aligned) or call.epilogue.scale is not None:
         return False
     inputs = [x for x in (call.a, product.borrowed) if x is not None]
     arrays = (x if isinstance(x, np.ndarray) else x.data for x in inputs)
@@ -51,7 +51,7 @@ def _takes_sums(out: Array, call: Call, product: Product) -> bool:
 
 def _batched(products: Iterable[Product], b_shape: Shape, call: Call, precise: bool) -> Array:
     name = sum_type(call.need.a, call.need.b)
-    if name == "int32" and call.ending.dtype != np.int32:
+    if name == "int32" and call.epilogue.dtype != np.int32:
         name = "int64"
     sums = np.empty(call.shape, "float64" if precise and name == "float32" else name)
     for product, (a, place) in zip(products, partners(call.a, b_shape[:-2], sums), strict=True):

@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from npumat._devices.device import Device
-from npumat._devices.guard import CLOSED, Resident
+from npumat._devices.guard import CLOSED, WeightHandle
 from npumat._dtypes import Array
 from npumat._engine.weight import Product, public
-from npumat._lowering.operand_types import Matrix, form_of, shape_of
-from npumat._lowering.parts import Piece, encode, restore
-from npumat._lowering.routes import Need, Route
+from npumat._lowering.operand_types import Matrix, shape_of, type_of
+from npumat._lowering.parts import OperandPart, encode, restore
+from npumat._lowering.routes import Request, Route
 from npumat._lowering.sums import Factor
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 from npumat.backend import Mode
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Loaded(NamedTuple):
     """B in one form. Dropping it frees it."""
 
     factors: list[Factor]
-    residents: list[Resident]
+    residents: list[WeightHandle]
     #: Gives B as it was prepared.
     source: Callable[[], Matrix]
 
@@ -39,14 +39,14 @@ class KeptProduct(Product):
     There are no locks: threads that race load twice, and the spare copy is dropped.
     """
 
-    def __init__(self, device: Device, b: Matrix, need: Need) -> None:
+    def __init__(self, device: Device, b: Matrix, need: Request) -> None:
         super().__init__(device, b)
         self.borrowed = None
         self._closed = False
         #: Whether the one form that is loaded is for activations that have not come yet.
         self._guessing = True
         #: The route that served each need, unless the values of `a` could change the choice.
-        self.served: dict[Need, Route] = {}
+        self.served: dict[Request, Route] = {}
         #: Replaced whole and never changed, and empty only once closed.
         self._loaded = super().first_route(need, lambda route: {_key(route): self._load(b, route)})
 
@@ -55,7 +55,7 @@ class KeptProduct(Product):
             return loaded.source()
         raise ValueError(CLOSED)
 
-    def first_route(self, need: Need, use: Callable[[Route], T]) -> T:
+    def first_route(self, need: Request, use: Callable[[Route], T]) -> T:
         if route := self.served.get(need):
             return use(route)
 
@@ -92,7 +92,7 @@ class KeptProduct(Product):
     def _load(self, b: Matrix, route: Route) -> Loaded:
         guard, backend, mode = self.device._guard, self.device._backend, route.mode
         factors: list[Factor] = []
-        residents: list[Resident] = []
+        residents: list[WeightHandle] = []
         try:
             for piece in self._agreed(encode(b, route, "b"), mode):
                 load = partial(backend.load, mode, public(piece.matrix).T, keep=True)
@@ -112,7 +112,7 @@ class KeptProduct(Product):
             close_all(each.residents)
 
 
-def keep_all(device: Device, weights: Iterable[Matrix], need: Need) -> list[KeptProduct]:
+def keep_all(device: Device, weights: Iterable[Matrix], need: Request) -> list[KeptProduct]:
     """All of the weights on the device, or none."""
     next(device._sound_routes(need))
     products: list[KeptProduct] = []
@@ -124,7 +124,7 @@ def keep_all(device: Device, weights: Iterable[Matrix], need: Need) -> list[Kept
     return products
 
 
-def close_all(parts: Iterable[Resident | KeptProduct]) -> None:
+def close_all(parts: Iterable[WeightHandle | KeptProduct]) -> None:
     for part in parts:
         part.close()
 
@@ -133,7 +133,7 @@ def _key(route: Route) -> _Key:
     return route.mode, route.b, route.run
 
 
-def _factor(resident: Resident, piece: Piece, mode: Mode) -> Factor:
+def _factor(resident: WeightHandle, piece: OperandPart, mode: Mode) -> Factor:
     n, k = shape_of(piece.matrix)
 
     def multiply(a: Matrix, out: Array) -> None:
@@ -148,14 +148,14 @@ def _factor(resident: Resident, piece: Piece, mode: Mode) -> Factor:
     return Factor(multiply, *piece[1:], totals)
 
 
-def _reader(b: Matrix, route: Route, residents: list[Resident]) -> Callable[[], Matrix]:
+def _reader(b: Matrix, route: Route, residents: list[WeightHandle]) -> Callable[[], Matrix]:
     """A function that gives `b` again: from the device, if its pieces there have lost nothing."""
 
     def read(type_name: str) -> Array:
         return restore([resident.read().T for resident in residents], type_name)
 
-    if not isinstance(b, Rows):
-        type_name = form_of(b).type
+    if not isinstance(b, QuantizedRows):
+        type_name = type_of(b).type
         if type_name not in ("int64", "uint64") or route.mode.b == "int64":
             return partial(read, type_name)
         b = b.copy()  # float64 has rounded it

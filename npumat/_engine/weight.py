@@ -11,12 +11,12 @@ import numpy as np
 from npumat._devices.device import Device
 from npumat._dtypes import Array, by_name
 from npumat._errors import UnsupportedError
-from npumat._lowering.operand_types import Matrix, form_of, shape_of
-from npumat._lowering.parts import Piece, encode
-from npumat._lowering.routes import Need, Route
+from npumat._lowering.operand_types import Matrix, shape_of, type_of
+from npumat._lowering.parts import OperandPart, encode
+from npumat._lowering.routes import Request, Route
 from npumat._lowering.sums import Factor, add_up
 from npumat._quant import from_rows
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 from npumat.backend import Backend, Mode
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class Product:
 
     def __init__(self, device: Device, b: Matrix) -> None:
         self.device = device
-        self.form = form_of(b)
+        self.form = type_of(b)
         self.n, self.k = shape_of(b)
         #: The caller's own B, for as long as it is read in place.
         self.borrowed: Matrix | None = b
@@ -36,11 +36,13 @@ class Product:
         assert self.borrowed is not None
         return self.borrowed
 
-    def sums(self, a: Matrix, need: Need, out: Array | None = None, precise: bool = False) -> Array:
+    def sums(
+        self, a: Matrix, need: Request, out: Array | None = None, precise: bool = False
+    ) -> Array:
         """The unrounded [M,N] sums: a new array, or `out` if they could go straight there."""
         return self.attempt(a, need, lambda route: self.run(a, route, out, precise))
 
-    def attempt(self, a: Matrix, need: Need, use: Callable[[Route], T]) -> T:
+    def attempt(self, a: Matrix, need: Request, use: Callable[[Route], T]) -> T:
         """`use` on the route that should multiply `a`."""
         if need.strategy != "autotune":
             return self.first_route(need, use)
@@ -48,7 +50,7 @@ class Product:
 
         return use(fastest(self, a, need))
 
-    def first_route(self, need: Need, use: Callable[[Route], T]) -> T:
+    def first_route(self, need: Request, use: Callable[[Route], T]) -> T:
         """`use` on the cheapest route that it does not refuse."""
         refusals = []
         for route in self.device._sound_routes(need):
@@ -66,11 +68,11 @@ class Product:
             out = np.empty((shape_of(a)[0], self.n), c)
         return add_up(pieces, factors, out, precise=precise)
 
-    def pieces(self, route: Route) -> list[Piece]:
+    def pieces(self, route: Route) -> list[OperandPart]:
         """B's pieces, once the backend has agreed to take them."""
         return self._agreed(encode(self.source(), route, "b"), route.mode)
 
-    def _agreed(self, pieces: list[Piece], mode: Mode) -> list[Piece]:
+    def _agreed(self, pieces: list[OperandPart], mode: Mode) -> list[OperandPart]:
         for piece in pieces:
             self.device._guard.call(self.device._backend.check, mode, public(piece.matrix).T)
         return pieces
@@ -101,7 +103,7 @@ def once(backend: Backend, mode: Mode, a: Any, b: Any, out: Array) -> None:
 
 def public(x: Matrix) -> Any:
     """A matrix as backends and users see it."""
-    return from_rows(x) if isinstance(x, Rows) else x
+    return from_rows(x) if isinstance(x, QuantizedRows) else x
 
 
 def _row_totals(matrix: Any) -> Array:

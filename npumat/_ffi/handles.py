@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, Generic, TypeVar
 
 from npumat._errors import Error, UnavailableError
-from npumat._ffi.signals import Uninterrupted
+from npumat._ffi.signals import SignalsHeld
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Closing")
@@ -63,7 +63,7 @@ class _Resource:
         self.users.discard(user)
         if self.users or self.pid != os.getpid():
             return
-        with Uninterrupted():
+        with SignalsHeld():
             try:
                 release = self.release.pop()
             except IndexError:
@@ -119,7 +119,7 @@ class Handle(Closing, Generic[T]):
         parents: Sequence[Handle[Any]] = (),
     ) -> None:
         self._resource = resource = _Resource(kind)
-        with Uninterrupted():
+        with SignalsHeld():
             try:
                 for parent in parents:
                     parent._resource.join(resource)
@@ -153,14 +153,14 @@ class Handle(Closing, Generic[T]):
     def keep_for(self, user: object) -> None:
         """Keep the resource allocated until `user`, such as the base of a view, is collected."""
         token = object()
-        with Uninterrupted():
+        with SignalsHeld():
             self._resource.join(token)
             # Not at exit: later exit handlers may still read the view.
             weakref.finalize(user, self._resource.leave_quietly, token).atexit = False
 
     def close(self) -> None:
         """Give up ownership. Harmless when repeated, and final even if the release fails."""
-        with Uninterrupted():
+        with SignalsHeld():
             self._finalizer.detach()
             self._resource.leave(_OWNER)
 

@@ -7,7 +7,7 @@ import _signal  # type: ignore[import-not-found]
 from typing import Any
 
 
-class Uninterrupted:
+class SignalsHeld:
     """A `with` block at whose end a SIGINT that arrived inside it is delivered."""
 
     __slots__ = ("_handler", "_pending")

@@ -12,7 +12,7 @@ from typing import Any
 
 @cache
 def native(family: str, package: str = "npumat._kernels") -> Any:
-    """The module built from the package's c/`family`/, or None if it is absent or NPUMAT_NATIVE=0."""
+    """The module built from `package`'s c/`family`/; None if it is absent or NPUMAT_NATIVE=0."""
     if os.environ.get("NPUMAT_NATIVE", "").strip() == "0":
         return None
     try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from npumat._dtypes import Array
 from npumat._lowering.operand_types import Matrix, rearrange, shape_of
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 Shape = tuple[int, ...]
 
@@ -79,7 +79,7 @@ def stack(parts: Sequence[Matrix], batch: Shape) -> Matrix:
         joined = arrays[0] if len(arrays) == 1 else np.stack(arrays)
         return np.reshape(joined, batch + arrays[0].shape)
 
-    rows = [part for part in parts if isinstance(part, Rows)]
+    rows = [part for part in parts if isinstance(part, QuantizedRows)]
     if not rows:
         return join(parts)
     zero_points = [part.zero_points for part in rows]

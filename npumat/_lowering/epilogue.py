@@ -8,13 +8,13 @@ import numpy as np
 
 from npumat._dtypes import Array, DType, by_name, integer_range, is_float, name_of
 from npumat._kernels.elementwise import convert
-from npumat._lowering.operand_types import Form, holds, result_type
+from npumat._lowering.operand_types import OperandType, holds, result_type
 
 _FLOAT_RESULTS = ("float16", "bfloat16", "float32", "float64")
 _COMPLEX_RESULTS = ("complex64", "complex128")
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """What happens to the sums."""
 
     dtype: DType
@@ -25,7 +25,12 @@ class Ending(NamedTuple):
 
 
 def choose_dtype(
-    a: Form, b: Form, k: int, bias: Array | None, wanted: DType | None, requantized: bool
+    a: OperandType,
+    b: OperandType,
+    k: int,
+    bias: Array | None,
+    wanted: DType | None,
+    requantized: bool,
 ) -> DType:
     """The result's type; an error if it could not be right."""
     natural = result_type(a, b)
@@ -58,7 +63,7 @@ def choose_dtype(
     return by_name(name)
 
 
-def _check_room(a: Form, b: Form, k: int, bias: Array | None, name: str) -> None:
+def _check_room(a: OperandType, b: OperandType, k: int, bias: Array | None, name: str) -> None:
     assert a.codes and b.codes  # noqa: PT018
     products = [x * y for x in a.codes for y in b.codes]
     low, high = k * min(products), k * max(products)
@@ -102,18 +107,18 @@ def as_addend(bias: Array) -> Array:
     return bias.astype(np.int8 if bias.dtype.kind == "V" else bias.dtype)
 
 
-def finish(sums: Array, ending: Ending, out: Array | None) -> Array:
+def finish(sums: Array, epilogue: Epilogue, out: Array | None) -> Array:
     """The result, in `out` if given. `sums` is scratch, and may be `out` or become the result."""
-    name = name_of(ending.dtype)
-    if ending.bias is not None:
-        sums = _biased(sums, ending.bias, "float64" if ending.scale is not None else name)
-    if ending.scale is not None:
-        sums = _requantized(sums, ending.scale, ending.zero_point)
-    elif sums.dtype.kind == "i" and sums.dtype != ending.dtype and name != "bool" and sums.size:
+    name = name_of(epilogue.dtype)
+    if epilogue.bias is not None:
+        sums = _biased(sums, epilogue.bias, "float64" if epilogue.scale is not None else name)
+    if epilogue.scale is not None:
+        sums = _requantized(sums, epilogue.scale, epilogue.zero_point)
+    elif sums.dtype.kind == "i" and sums.dtype != epilogue.dtype and name != "bool" and sums.size:
         low, high = (int(sums.min()), int(sums.max())) if integer_range(name) else (0, 0)
         if not _fits(low, high, name):
             raise ValueError(f"sums from {low} to {high} overflow {name}; pass out_dtype=np.int64")
-    return sums if sums is out else convert(sums, ending.dtype, out)
+    return sums if sums is out else convert(sums, epilogue.dtype, out)
 
 
 def _biased(sums: Array, bias: Array, result: str) -> Array:

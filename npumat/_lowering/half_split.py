@@ -10,7 +10,7 @@ from npumat._dtypes import Array, DType
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
 from npumat._quant import decode_rows
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _FLOAT32 = np.dtype(np.float32)
 _MOST_TERMS = 3
@@ -18,7 +18,9 @@ _TOLERANCE = np.float32(2.0**-21)  # of each value: what two float16 terms alway
 _BLOCK_ELEMENTS = 2**17
 
 
-def split(x: Rows, dtype: DType, *, exact: bool, name: str) -> list[tuple[Array, Array | None]]:
+def split(
+    x: QuantizedRows, dtype: DType, *, exact: bool, name: str
+) -> list[tuple[Array, Array | None]]:
     """`x` [R,K] as a sum of terms: matrices of `dtype`, each with a power of two for every row.
 
     One term does unless `exact`, or where the values have few enough bits. A weight ("b") may be
@@ -48,7 +50,7 @@ def split(x: Rows, dtype: DType, *, exact: bool, name: str) -> list[tuple[Array,
     return [(matrix, scales) for matrix, scales in terms]
 
 
-def _far_from_overflow(x: Rows) -> bool:
+def _far_from_overflow(x: QuantizedRows) -> bool:
     reach = 16 if x.format == "int4" else 255
     largest = np.abs(convert(x.scales, _FLOAT32)).max()
     return x.scales.dtype != np.float16 or bool(largest * reach <= 65504)

@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from npumat._dtypes import Array, by_name, integer_range, is_float, name_of
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 #: An operand [..., rows, K].
-Matrix: TypeAlias = "Array | Rows"
+Matrix: TypeAlias = "Array | QuantizedRows"
 
 #: The `group` of an array whose groups are not runs along K.
 SCATTERED = -1
@@ -25,7 +25,7 @@ _FLOATS = {
 }
 
 
-class Form(NamedTuple):
+class OperandType(NamedTuple):
     #: Named as in `Mode`: a dtype, "affine_int4", "affine_int8" or an MX format.
     type: str
     #: Elements that share a scale, or 0 if all of a row do.
@@ -46,30 +46,30 @@ class Form(NamedTuple):
         return found if found and found[1] - found[0] < 256 else None
 
 
-def form_of(x: Matrix) -> Form:
-    if not isinstance(x, Rows):
-        return Form(name_of(x.dtype))
+def type_of(x: Matrix) -> OperandType:
+    if not isinstance(x, QuantizedRows):
+        return OperandType(name_of(x.dtype))
     if x.format.startswith("mx"):
-        return Form(x.format, x.group_size)
+        return OperandType(x.format, x.group_size)
     if x.group_index is not None:
-        return Form(f"affine_{x.format}", SCATTERED)
-    return Form(f"affine_{x.format}", x.group_size if x.group_size < x.length else 0)
+        return OperandType(f"affine_{x.format}", SCATTERED)
+    return OperandType(f"affine_{x.format}", x.group_size if x.group_size < x.length else 0)
 
 
 def shape_of(x: Matrix) -> tuple[int, ...]:
-    return (*x.data.shape[:-1], x.length) if isinstance(x, Rows) else x.shape
+    return (*x.data.shape[:-1], x.length) if isinstance(x, QuantizedRows) else x.shape
 
 
 def rearrange(x: Matrix, change: Callable[[Array], Array]) -> Matrix:
     """Apply a change that leaves the last axis alone to each array that makes up `x`."""
-    if not isinstance(x, Rows):
+    if not isinstance(x, QuantizedRows):
         return change(x)
     zero_points = None if x.zero_points is None else change(x.zero_points)
     return x._replace(data=change(x.data), scales=change(x.scales), zero_points=zero_points)
 
 
 @cache
-def result_type(a: Form, b: Form) -> str:
+def result_type(a: OperandType, b: OperandType) -> str:
     """The type of `a @ b` when the caller names none."""
     if a.type == b.type == "bool":
         return "bool"
@@ -79,7 +79,7 @@ def result_type(a: Form, b: Form) -> str:
 
 
 @cache
-def sum_type(a: Form, b: Form) -> str:
+def sum_type(a: OperandType, b: OperandType) -> str:
     """The type in which `a @ b` is summed."""
     result = result_type(a, b)
     if integer_range(result):
@@ -87,7 +87,7 @@ def sum_type(a: Form, b: Form) -> str:
     return result
 
 
-def _promoting(form: Form) -> str:
+def _promoting(form: OperandType) -> str:
     """The NumPy type that stands for a form in promotion."""
     if form.quantized or (is_float(form.type) and form.type != "float64"):
         return "float32"

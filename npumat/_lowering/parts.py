@@ -14,13 +14,13 @@ from npumat._lowering.half_split import split
 from npumat._lowering.operand_types import Matrix, shape_of
 from npumat._lowering.routes import Route
 from npumat._quant import decode_rows, unpack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 #: The longest K whose int8 sums always fit int32.
 LONGEST_INT8_RUN = (2**31 - 1) // 128**2
 
 
-class Piece(NamedTuple):
+class OperandPart(NamedTuple):
     """A part of an operand: (matrix - offsets[:, None]) * scales[:, None], from `start` along K.
 
     The operand is the sum of its pieces.
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     offsets: Array | None = None
 
 
-def encode(x: Matrix, route: Route, name: Literal["a", "b"]) -> list[Piece]:
+def encode(x: Matrix, route: Route, name: Literal["a", "b"]) -> list[OperandPart]:
     """The pieces of 2-D operand `name`; UnsupportedError if its values rule the route out."""
     mode = route.mode
     step, target = (route.a, mode.a) if name == "a" else (route.b, mode.b)
@@ -44,15 +44,17 @@ def encode(x: Matrix, route: Route, name: Literal["a", "b"]) -> list[Piece]:
             raise UnsupportedError(f"{mode} cannot apply the zero points of {name} exactly")
         return pieces
     if step == "same":
-        return [Piece(x)]
+        return [OperandPart(x)]
     dtype = by_name(target)
-    if not isinstance(x, Rows):
-        return [Piece(convert(x, dtype))]
+    if not isinstance(x, QuantizedRows):
+        return [OperandPart(convert(x, dtype))]
     if step == "decode":
         decoded = decode_rows(x, by_name("float32" if target == "float32" else "float64"))
-        return [Piece(convert(decoded, dtype))]
+        return [OperandPart(convert(decoded, dtype))]
     terms = split(x, dtype, exact=step == "terms", name=name)
-    return [Piece(term, 0, None if scales is None else tame(scales)) for term, scales in terms]
+    return [
+        OperandPart(term, 0, None if scales is None else tame(scales)) for term, scales in terms
+    ]
 
 
 def _runs(k: int, route: Route) -> list[slice]:
@@ -66,10 +68,10 @@ def _runs(k: int, route: Route) -> list[slice]:
     ]
 
 
-def _codes(x: Matrix, target: str, runs: list[slice]) -> list[Piece]:
-    if not isinstance(x, Rows):
+def _codes(x: Matrix, target: str, runs: list[slice]) -> list[OperandPart]:
+    if not isinstance(x, QuantizedRows):
         codes, offsets = _signed(x)
-        return [Piece(codes[:, run], run.start, None, offsets) for run in runs]
+        return [OperandPart(codes[:, run], run.start, None, offsets) for run in runs]
     codes = x.data.view(np.int8) if x.format == "int8" else unpack_codes(x)
     pieces = []
     for run in runs:
@@ -83,7 +85,7 @@ def _codes(x: Matrix, target: str, runs: list[slice]) -> list[Piece]:
         if target == "bfloat16":
             part, scales = _at_true_size(part, scales)
         part = convert(part, by_name("int8" if target == "int4" else target))
-        pieces.append(Piece(part, run.start, tame(scales), zeros))
+        pieces.append(OperandPart(part, run.start, tame(scales), zeros))
     return pieces
 
 
@@ -112,7 +114,7 @@ def restore(matrices: list[Array], type_name: str) -> Array:
 
 
 def tame(scales: Array) -> Array:
-    """Scales as a Piece holds them."""
+    """Scales as a OperandPart holds them."""
     scales = np.ascontiguousarray(scales, np.float32)
     if len(scales) == 1:  # a decoding step, where three calls of NumPy would show
         reach = abs(math.frexp(scales.item())[1])
@@ -121,9 +123,9 @@ def tame(scales: Array) -> Array:
     return scales if reach <= 40 else scales.astype(np.float64)
 
 
-def nbytes(piece: Piece, target: str) -> int:
+def nbytes(piece: OperandPart, target: str) -> int:
     """What a piece's matrix takes on a device, before any padding."""
     x = piece.matrix
-    if isinstance(x, Rows):
+    if isinstance(x, QuantizedRows):
         return sum(part.nbytes for part in (x.data, x.scales, x.zero_points) if part is not None)
     return (x.size + 1) // 2 if target == "int4" else x.nbytes

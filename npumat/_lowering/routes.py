@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from npumat._dtypes import integer_range
-from npumat._lowering.operand_types import SCATTERED, Form, holds, sum_type
+from npumat._lowering.operand_types import SCATTERED, OperandType, holds, sum_type
 from npumat.backend import Mode
 
 STRATEGIES = ("auto", "scalar", "tensor_core", "residue_first", "autotune")
@@ -27,11 +27,11 @@ _SHORTEST_GOOD_RUN = 16
 Step = Literal["same", "widen", "codes", "decode", "terms", "round"]
 
 
-class Need(NamedTuple):
+class Request(NamedTuple):
     """All that the choice of a route depends on."""
 
-    a: Form
-    b: Form
+    a: OperandType
+    b: OperandType
     strategy: str = "auto"
     #: Whether the caller allowed rounding to float16.
     lossy: bool = False
@@ -53,47 +53,50 @@ def check_strategy(strategy: object) -> str:
     return strategy
 
 
-def routes(need: Need, modes: Sequence[Mode]) -> list[Route]:
-    if strategy_refusal(need):
+def routes(request: Request, modes: Sequence[Mode]) -> list[Route]:
+    if strategy_refusal(request):
         return []
-    wanted = {"auto", "autotune"} if need.strategy == "autotune" else {need.strategy}
-    found = (_route(need, mode) for mode in modes if wanted.intersection(mode.strategies))
-    return sorted(filter(None, found), key=lambda route: _cost(need, route))
+    wanted = {"auto", "autotune"} if request.strategy == "autotune" else {request.strategy}
+    found = (_route(request, mode) for mode in modes if wanted.intersection(mode.strategies))
+    return sorted(filter(None, found), key=lambda route: _cost(request, route))
 
 
-def strategy_refusal(need: Need) -> str | None:
+def strategy_refusal(request: Request) -> str | None:
     """Why the operands' types rule the strategy out on every device, if they do."""
-    allowed = _STRATEGY_TYPES.get(need.strategy)
-    types = {"int8" if form == Form("affine_int8") else form.type for form in (need.a, need.b)}
+    allowed = _STRATEGY_TYPES.get(request.strategy)
+    types = {
+        "int8" if form == OperandType("affine_int8") else form.type
+        for form in (request.a, request.b)
+    }
     if allowed is None or (len(types) == 1 and types.issubset(allowed)):
         return None
     return (
-        f'strategy="{need.strategy}" needs two operands of one type, {" or ".join(allowed)}, '
-        f"not {need.a.type} and {need.b.type}"
+        f'strategy="{request.strategy}" needs two operands of one type, {" or ".join(allowed)}, '
+        f"not {request.a.type} and {request.b.type}"
     )
 
 
-def _route(need: Need, mode: Mode) -> Route | None:
-    sums = sum_type(need.a, need.b)
+def _route(request: Request, mode: Mode) -> Route | None:
+    sums = sum_type(request.a, request.b)
     on_integers = integer_range(mode.c) is not None
     scaled_later = on_integers and mode.c == "int32" and sums == "float32"
-    if not (mode.c in (sums, need.final) or scaled_later):
+    if not (mode.c in (sums, request.final) or scaled_later):
         return None
-    a = _step(need.a, mode.a, need.lossy)
-    b = _step(need.b, mode.b, need.lossy)
+    a = _step(request.a, mode.a, request.lossy)
+    b = _step(request.b, mode.b, request.lossy)
     if a is None or b is None:
         return None
     if mode.c in HALVES and not (a in ("same", "widen") and b in ("same", "widen")):
         return None
-    if need.strategy in _STRATEGY_TYPES and mode.a != need.a.type.removeprefix("affine_"):
+    if request.strategy in _STRATEGY_TYPES and mode.a != request.a.type.removeprefix("affine_"):
         return None
-    groups = [form.group for form, step in ((need.a, a), (need.b, b)) if step == "codes"]
+    groups = [form.group for form, step in ((request.a, a), (request.b, b)) if step == "codes"]
     if any(groups) and not on_integers:  # dequantising beats a float product for each group
         return None
     return Route(mode, a, b, math.gcd(*groups))
 
 
-def _step(form: Form, target: str, lossy: bool) -> Step | None:
+def _step(form: OperandType, target: str, lossy: bool) -> Step | None:
     if form.type == target:
         return "codes" if target == "int4" else "same"
     if target in ("int8", "int4"):
@@ -111,15 +114,15 @@ def _step(form: Form, target: str, lossy: bool) -> Step | None:
     return "decode" if holds(target, "float32") else None
 
 
-def _cost(need: Need, route: Route) -> tuple[int, int]:
+def _cost(request: Request, route: Route) -> tuple[int, int]:
     """Keep the weight as it is if possible, then the activations. Ties go by the modes' order."""
-    b = _effort(need.b, route.b, route.mode.b, route.run)
-    a = _effort(need.a, route.a, route.mode.a, route.run)
+    b = _effort(request.b, route.b, route.mode.b, route.run)
+    a = _effort(request.a, route.a, route.mode.a, route.run)
     # Splitting into terms can be refused, and for activations that shows only in the call.
     return b, a + (route.a == "terms")
 
 
-def _effort(form: Form, step: Step, target: str, run: int) -> int:
+def _effort(form: OperandType, step: Step, target: str, run: int) -> int:
     if step == "same":
         return 0
     if step == "codes" and target in ("int8", "int4"):
@@ -128,13 +131,13 @@ def _effort(form: Form, step: Step, target: str, run: int) -> int:
     return 4
 
 
-def describe(need: Need, route: Route, terms: int) -> str:
+def describe(request: Request, route: Route, terms: int) -> str:
     """The route in words. `terms` is the number of matrices that make up each run of B."""
     notes = [
         note
         for name, form, step, target in (
-            ("a", need.a, route.a, route.mode.a),
-            ("b", need.b, route.b, route.mode.b),
+            ("a", request.a, route.a, route.mode.a),
+            ("b", request.b, route.b, route.mode.b),
         )
         if (note := _note(name, form, step, target))
     ]
@@ -145,7 +148,7 @@ def describe(need: Need, route: Route, terms: int) -> str:
     return "; ".join([str(route.mode), *notes])
 
 
-def _note(name: str, form: Form, step: Step, target: str) -> str:
+def _note(name: str, form: OperandType, step: Step, target: str) -> str:
     if step == "same" or form.type == target:
         return ""
     if not form.quantized:

@@ -10,7 +10,7 @@ import numpy as np
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert, scale_sums
 from npumat._lowering.operand_types import Matrix
-from npumat._lowering.parts import Piece
+from npumat._lowering.parts import OperandPart
 
 _FLOAT32 = np.dtype(np.float32)
 _LONGEST_OFFSET_RUN = (2**31 - 1) // 255**2
@@ -27,12 +27,12 @@ class Factor(NamedTuple):
     totals: Callable[[], Array]
 
 
-def add_up(a: Sequence[Piece], b: Sequence[Factor], first: Array, *, precise: bool) -> Array:
+def add_up(a: Sequence[OperandPart], b: Sequence[Factor], first: Array, *, precise: bool) -> Array:
     """The unrounded sums. `first` [M,N] takes the first primitive product, and may be the result.
 
     With `precise`, scales are applied in float64.
     """
-    by_start: dict[int, list[Piece]] = {}
+    by_start: dict[int, list[OperandPart]] = {}
     for piece in a:
         by_start.setdefault(piece.start, []).append(piece)
     total, c = None, first
@@ -47,7 +47,7 @@ def add_up(a: Sequence[Piece], b: Sequence[Factor], first: Array, *, precise: bo
     return total
 
 
-def _shifted(c: Array, a: Piece, b: Factor) -> Array:
+def _shifted(c: Array, a: OperandPart, b: Factor) -> Array:
     """(A - p)(B - q) from c = AB, in integers. They may wrap on the way; the end result fits."""
     if a.offsets is None and b.offsets is None:
         return c

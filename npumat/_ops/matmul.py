@@ -71,9 +71,9 @@ def _check(
     integers = arguments.wants_integers(options, out)
     left = arguments.operand(a, "a", integers=integers)
     other = arguments.operand(b, "b", transposed=True, integers=integers)
-    shape, ending = arguments.check_result(left, other.shape, other.form, options, out)
+    shape, epilogue = arguments.check_result(left, other.shape, other.form, options, out)
     matrix, right = arguments.right(other, options)
-    return arguments.call(left, right, options, shape, ending, "a"), matrix, other.shape
+    return arguments.call(left, right, options, shape, epilogue, "a"), matrix, other.shape
 
 
 class Plan(NamedTuple):
@@ -143,7 +143,7 @@ def explain(
     (found, route, size), skipped = choose(choice, look)
     if compute is not None:
         route += f'; inputs rounded as compute="{compute}" allows'
-    return Plan(found, strategy, route, skipped, np.dtype(call.ending.dtype), size)
+    return Plan(found, strategy, route, skipped, np.dtype(call.epilogue.dtype), size)
 
 
 def _rows_of_a(call: arguments.Call, b_batch: Shape) -> Iterable[Matrix]:

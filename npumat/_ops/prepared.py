@@ -19,8 +19,8 @@ from npumat._engine.weight import public
 from npumat._errors import UnsupportedError
 from npumat._ffi.handles import Closing
 from npumat._lowering.batches import Shape, matrices, stack
-from npumat._lowering.epilogue import Ending, choose_dtype
-from npumat._lowering.operand_types import Form, shape_of
+from npumat._lowering.epilogue import Epilogue, choose_dtype
+from npumat._lowering.operand_types import OperandType, shape_of
 from npumat._ops.matmul import deliver
 
 PICKLE_VERSION = 1
@@ -51,7 +51,11 @@ class Prepared(Closing):
     __array_ufunc__ = None  # so that `ndarray @ layer` comes here
 
     def __init__(
-        self, b: Any, options: arguments.Settings, device: DeviceLike, given: Form | None = None
+        self,
+        b: Any,
+        options: arguments.Settings,
+        device: DeviceLike,
+        given: OperandType | None = None,
     ) -> None:
         choice = parse(device)
         integers = arguments.wants_integers(options, None)
@@ -65,7 +69,7 @@ class Prepared(Closing):
         a_given, a_form = arguments.likely_partner(right, options)
         k, requantized = shape_of(matrix)[-1], options.out_scale is not None
         dtype = choose_dtype(a_given, right.given, k, options.bias, options.out_dtype, requantized)
-        need = arguments.need(a_form, right.form, options, Ending(dtype, options.bias))
+        need = arguments.need(a_form, right.form, options, Epilogue(dtype, options.bias))
         #: `b`, if it is empty: no device holds that.
         self._empty = matrix if 0 in right.shape else None
 
@@ -104,8 +108,8 @@ class Prepared(Closing):
         right, options = self._right, self._options
         integers = self._integers or (out is not None and arguments.wants_integers(options, out))
         left = arguments.operand(a, "a", integers=integers)
-        shape, ending = arguments.check_result(left, right.shape, right.given, options, out)
-        call = arguments.call(left, right, options, shape, ending, "a")
+        shape, epilogue = arguments.check_result(left, right.shape, right.given, options, out)
+        call = arguments.call(left, right, options, shape, epilogue, "a")
         result = evaluate(self._device, products, right.shape, call, out)
         usual = left.matrix is a and len(right.shape) == 2 and not is_empty(call)
         if usual and types and types not in self._repeats:
@@ -144,14 +148,16 @@ class Prepared(Closing):
         self.__init__(*unpickled(state))  # type: ignore[misc]
 
 
-def pickled(weight: Any, given: Form, options: arguments.Settings, device: Any) -> dict[str, Any]:
+def pickled(
+    weight: Any, given: OperandType, options: arguments.Settings, device: Any
+) -> dict[str, Any]:
     """A stored format: the weight after `compute`, the type that it had before, and the options."""
     state = {"version": PICKLE_VERSION, "weight": weight, "type": given.type, "device": device}
     return state | options._asdict()
 
 
-def unpickled(state: dict[str, Any]) -> tuple[Any, arguments.Settings, DeviceLike, Form]:
+def unpickled(state: dict[str, Any]) -> tuple[Any, arguments.Settings, DeviceLike, OperandType]:
     if state["version"] > PICKLE_VERSION:
         raise ValueError(f"this pickle has format {state['version']}; upgrade npumat to read it")
     options = arguments.Settings(*(state[name] for name in arguments.Settings._fields))
-    return state["weight"], options, state["device"], Form(state["type"])
+    return state["weight"], options, state["device"], OperandType(state["type"])

@@ -6,7 +6,7 @@ from npumat._quant.decode import decode_rows
 from npumat._quant.encode import quantize
 from npumat._quant.mx import MXArray
 from npumat._quant.packing import unpack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 __all__ = [
     "AffineArray",
@@ -19,7 +19,7 @@ __all__ = [
 ]
 
 
-def from_rows(rows: Rows) -> QuantizedArray:
+def from_rows(rows: QuantizedRows) -> QuantizedArray:
     """`rows` as an array [..., R, K] that is summed over its last axis. Nothing is copied."""
     if rows.format.startswith("mx"):
         return MXArray._wrap(rows, -1, rows.group_size)

@@ -18,7 +18,7 @@ from npumat._quant.checks import (
 )
 from npumat._quant.formats import AFFINE_FORMATS, check_choice
 from npumat._quant.packing import pack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 
 class AffineArray(QuantizedArray):
@@ -136,6 +136,6 @@ class AffineArray(QuantizedArray):
         return cls._imported(rows)
 
     @classmethod
-    def _imported(cls, rows: Rows) -> AffineArray:
+    def _imported(cls, rows: QuantizedRows) -> AffineArray:
         per_layer = not rows.scales.ndim
         return cls._wrap(rows, -1, None if per_layer else rows.group_size, per_layer)

@@ -16,7 +16,7 @@ from npumat._quant.int32_packing import (
     transposed,
 )
 from npumat._quant.packing import empty_data, logical_shape, row_blocks, unpack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 #: The column that each nibble of a word holds.
 _COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -24,7 +24,7 @@ _LOW = np.uint32(0x0F0F0F0F)
 _EIGHTS = np.uint32(0x88888888)
 
 
-def read_awq(qweight: Any, qzeros: Any, scales: Any) -> Rows:
+def read_awq(qweight: Any, qzeros: Any, scales: Any) -> QuantizedRows:
     qweight, qzeros = as_words(qweight, "qweight"), as_words(qzeros, "qzeros")
     scales = as_stored_scales(scales, "scales")
     check_matrix(scales, "scales")
@@ -38,12 +38,14 @@ def read_awq(qweight: Any, qzeros: Any, scales: Any) -> Rows:
             f"qweight has K = {k}, which the {groups} groups of scales and qzeros do not divide"
         )
     zeros = _by_column(qzeros)
-    zero_points = unpack_codes(Rows("int4", zeros, zeros, None, groups, groups))
-    return Rows("int4", _by_column(qweight), transposed(scales), zero_points, k, k // groups)
+    zero_points = unpack_codes(QuantizedRows("int4", zeros, zeros, None, groups, groups))
+    return QuantizedRows(
+        "int4", _by_column(qweight), transposed(scales), zero_points, k, k // groups
+    )
 
 
 def _by_column(words: Array) -> Array:
-    """Words [..., K, N/8] as `Rows.data` [..., N, K/2]."""
+    """Words [..., K, N/8] as `QuantizedRows.data` [..., N, K/2]."""
     words = words.swapaxes(-1, -2)
     k = words.shape[-1]
     data = empty_data("int4", (*words.shape[:-1], 8, k))
@@ -59,7 +61,7 @@ def _by_column(words: Array) -> Array:
     return data.reshape(*words.shape[:-2], -1, data.shape[-1])
 
 
-def write_awq(rows: Rows) -> tuple[Array, Array, Array]:
+def write_awq(rows: QuantizedRows) -> tuple[Array, Array, Array]:
     *leading, n, k = shape = logical_shape(rows)
     if rows.format != "int4":
         raise ValueError(f"AWQ holds int4, not {rows.format}")

@@ -12,7 +12,7 @@ from npumat._quant.decode import decode_rows
 from npumat._quant.formats import SCALE_TYPES
 from npumat._quant.indexing import split_index
 from npumat._quant.packing import each_group, logical_shape, pack_codes, unpack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _Q = TypeVar("_Q", bound="QuantizedArray")
 _PICKLE_VERSION = 1
@@ -24,14 +24,16 @@ class QuantizedArray:
     __slots__ = ("__weakref__", "_group_size", "_per_layer", "_position", "_rows")
     __array_ufunc__ = None  # so that `ndarray @ q` reaches __rmatmul__
 
-    _rows: Rows
+    _rows: QuantizedRows
     #: The axis of this array that is stored last. The others keep their order.
     _position: int
     #: As it was asked for; `_rows.group_size` is never more than K for affine formats.
     _group_size: int | None
     _per_layer: bool
 
-    def _set(self, rows: Rows, position: int, group_size: int | None, per_layer: bool) -> None:
+    def _set(
+        self, rows: QuantizedRows, position: int, group_size: int | None, per_layer: bool
+    ) -> None:
         if per_layer:
             rows = each_group(rows, lambda x: np.broadcast_to(x, (*rows.data.shape[:-1], 1)))
         self._rows = rows
@@ -41,14 +43,18 @@ class QuantizedArray:
 
     @classmethod
     def _wrap(
-        cls: type[_Q], rows: Rows, position: int, group_size: int | None, per_layer: bool = False
+        cls: type[_Q],
+        rows: QuantizedRows,
+        position: int,
+        group_size: int | None,
+        per_layer: bool = False,
     ) -> _Q:
         """An array over rows that are known to be sound. A per-layer one has 0-d scales."""
         array = object.__new__(cls)
         array._set(rows, position, group_size, per_layer)
         return array
 
-    def _with(self: _Q, rows: Rows, position: int) -> _Q:
+    def _with(self: _Q, rows: QuantizedRows, position: int) -> _Q:
         return self._wrap(rows, position, self._group_size, self._per_layer)
 
     @property
@@ -109,7 +115,7 @@ class QuantizedArray:
             raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype}")
         return np.moveaxis(decode_rows(self._rows, dtype), -1, self._position)
 
-    def _rows_along(self, axis: int) -> Rows:
+    def _rows_along(self, axis: int) -> QuantizedRows:
         """The rows for a product that sums over `axis`."""
         axis %= self.ndim
         if axis == self._position:
@@ -129,7 +135,7 @@ class QuantizedArray:
         rows = self._compact()._replace(data=data, length=length, group_size=max(length, 1))
         return self._with(rows, position)
 
-    def _compact(self) -> Rows:
+    def _compact(self) -> QuantizedRows:
         """The rows, with a per-layer scale and zero point as 0-d arrays."""
         if not self._per_layer:
             return self._rows
@@ -235,8 +241,8 @@ def make_rows(
     length: int,
     group_size: int | None,
     group_index: Array | None = None,
-) -> Rows:
+) -> QuantizedRows:
     """Rows for a group size as callers give it: None for one group, or more than K."""
     if group_size is None or (group_size > length and not format.startswith("mx")):
         group_size = max(length, 1)
-    return Rows(format, data, scales, zero_points, length, group_size, group_index)
+    return QuantizedRows(format, data, scales, zero_points, length, group_size, group_index)

@@ -22,12 +22,12 @@ from npumat._quant.int32_packing import (
     words_to_codes,
     words_to_data,
 )
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 
 def read_compressed(
     packed: Any, scale: Any, shape: Any, zero_point: Any, g_idx: Any, bits: Any, group_size: Any
-) -> Rows:
+) -> QuantizedRows:
     format, packed = format_of(bits), as_words(packed, "packed")
     sizes = as_integers(shape, "shape", (1, 2**62), "a weight")
     if sizes.ndim != 1 or len(sizes) not in (2, packed.ndim):
@@ -41,7 +41,7 @@ def read_compressed(
 
 def read_groups(
     format: str, data: Array, k: int, scale: Any, zero_point: Any, g_idx: Any, group_size: Any
-) -> Rows:
+) -> QuantizedRows:
     """`data` with its scales. A per-tensor scale and zero point come back 0-d."""
     scale = as_stored_scales(scale, "scale")
     if scale.size == 1 and scale.shape != (*data.shape[:-1], 1):
@@ -51,7 +51,7 @@ def read_groups(
         check_matrix(scale, "scale")
         check_shape(scale, "scale", (*data.shape[:-1], scale.shape[-1]), "[N, groups]")
     zero_points = None if zero_point is None else _zero_points(zero_point, scale.shape, format)
-    rows = Rows(format, data, owned(scale), zero_points, k, k)
+    rows = QuantizedRows(format, data, owned(scale), zero_points, k, k)
     if g_idx is not None and np.all(as_array(g_idx, "g_idx") == -1):
         g_idx = None  # allocated, but never filled in
     return in_groups(rows, g_idx, group_size, "scale", divides=True) if scale.ndim else rows

@@ -13,10 +13,10 @@ from npumat._kernels.loader import native
 from npumat._quant.formats import MX_FORMATS, element_values, scale_values
 from npumat._quant.kernel_inputs import KERNEL_ELEMENTS, affine_arguments, as_matrix, flattened
 from npumat._quant.packing import logical_shape, per_element, row_blocks, unpack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 
-def decode_rows(rows: Rows, dtype: Any = np.float32, out: Array | None = None) -> Array:
+def decode_rows(rows: QuantizedRows, dtype: Any = np.float32, out: Array | None = None) -> Array:
     """The values [..., R, K], in `out` (any strides; its type wins) if given.
 
     They are computed in float32 and then rounded, except for float64, which is exact.
@@ -50,7 +50,7 @@ def _takes_rows(out: Array) -> bool:
     return rows and out.dtype == np.float32 and out.flags.aligned
 
 
-def _decode_in_c(kernels: Any, rows: Rows, out: Array) -> None:
+def _decode_in_c(kernels: Any, rows: QuantizedRows, out: Array) -> None:
     rows, out = flattened(rows), as_matrix(out)
     if rows.data.strides[1] != 1:  # an array index lays out its result as it likes
         rows = rows._replace(data=np.ascontiguousarray(rows.data))
@@ -60,7 +60,7 @@ def _decode_in_c(kernels: Any, rows: Rows, out: Array) -> None:
         kernels.decode_affine(*affine_arguments(rows), rows.group_index, out)
 
 
-def _values(rows: Rows, dtype: Any) -> Array:
+def _values(rows: QuantizedRows, dtype: Any) -> Array:
     codes = unpack_codes(rows)
     values: Array
     if rows.format.startswith("mx"):

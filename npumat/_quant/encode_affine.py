@@ -13,7 +13,7 @@ from npumat._quant.checks import as_integers, as_scales, narrowed, owned, per_gr
 from npumat._quant.formats import AFFINE_FORMATS, group_count
 from npumat._quant.kernel_inputs import affine_arguments, as_matrix, flattened, float_matrices
 from npumat._quant.packing import each_group, empty_data, pack_into, per_element
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 #: The smallest normal number and the largest.
 _RANGES = {"float16": (2.0**-14, 65504.0), "bfloat16": (2.0**-126, 2.0**128 - 2.0**120)}
@@ -27,7 +27,7 @@ def encode_affine(
     symmetric: bool,
     scale: Any,
     zero_point: Any,
-) -> Rows:
+) -> QuantizedRows:
     """`x` with `axis` moved last. If that is None, the scale and zero point are 0-d."""
     grouping = x.shape, axis, group_size
     x = np.moveaxis(x, -1 if axis is None else axis, -1)
@@ -118,7 +118,7 @@ def _stored(exact: Array, steps: int, dtype: DType) -> Array:
     return scales
 
 
-def _fill(rows: Rows, x: Array) -> None:
+def _fill(rows: QuantizedRows, x: Array) -> None:
     """Round `x` into `rows.data`."""
     kernels = native("quant")
     if not rows.scales.ndim:
@@ -131,7 +131,7 @@ def _fill(rows: Rows, x: Array) -> None:
             kernels.encode_affine(*affine_arguments(part), name_of(values.dtype), values)
 
 
-def _codes(values: Array, rows: Rows) -> Array:
+def _codes(values: Array, rows: QuantizedRows) -> Array:
     with np.errstate(all="ignore"):
         codes: Array = np.rint(values / per_element(rows.scales.astype(np.float32), rows))
         codes[np.isnan(codes)] = 0

@@ -11,13 +11,13 @@ from npumat._quant.checks import narrowed
 from npumat._quant.formats import BLOCK, MX_FORMATS, NAN_SCALE, Element, group_count
 from npumat._quant.kernel_inputs import as_matrix, float_matrices
 from npumat._quant.packing import empty_data, pack_into
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _MANTISSA = 2**23 - 1
 _INFINITY = 0x7F800000
 
 
-def encode_mx(x: Array, format: str, scale_mode: str) -> Rows:
+def encode_mx(x: Array, format: str, scale_mode: str) -> QuantizedRows:
     """Real numbers [..., K], with any strides, in blocks along K."""
     data = empty_data(format, x.shape)
     scales = np.empty((*x.shape[:-1], group_count(x.shape[-1], BLOCK)), np.uint8)
@@ -29,7 +29,7 @@ def encode_mx(x: Array, format: str, scale_mode: str) -> Rows:
             _encode(values, format, carry, *outputs)
         else:
             kernels.encode_mx(element, carry, name_of(values.dtype), values, *outputs)
-    return Rows(format, data, scales, None, x.shape[-1], BLOCK)
+    return QuantizedRows(format, data, scales, None, x.shape[-1], BLOCK)
 
 
 def _carry(element: Element, scale_mode: str) -> int:

@@ -20,14 +20,14 @@ from npumat._quant.int32_packing import (
     words_to_codes,
     words_to_data,
 )
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _ONES = {"int4": np.uint32(0x11111111), "int8": np.uint32(0x01010101)}
 
 
 def read_gptq(
     qweight: Any, qzeros: Any, scales: Any, g_idx: Any, version: Any, bits: Any, group_size: Any
-) -> Rows:
+) -> QuantizedRows:
     format = format_of(bits)
     if as_integer(version, "version") not in (1, 2):
         raise ValueError(f"version must be 1 (gptq) or 2 (gptq_v2), not {version}")
@@ -44,5 +44,5 @@ def read_gptq(
         qzeros = qzeros + _ONES[format]
     zero_points = transposed(words_to_codes(qzeros, format, n))
     data = words_to_data(qweight.swapaxes(-1, -2), format, k)
-    rows = Rows(format, data, transposed(scales), zero_points, k, k)
+    rows = QuantizedRows(format, data, transposed(scales), zero_points, k, k)
     return in_groups(rows, g_idx, group_size, "scales", divides=False)

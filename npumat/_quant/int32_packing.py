@@ -11,7 +11,7 @@ from npumat._dtypes import Array, name_of
 from npumat._quant.checks import as_integer, as_integers, as_scales, check_group_size, is_untyped
 from npumat._quant.formats import SCALE_TYPES, group_count, row_bytes
 from npumat._quant.packing import each_group, empty_data, pack_codes, row_blocks, unpack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 #: XOR with this turns a byte of offset codes into two's complement, and back.
 SIGN_BITS = {"int4": np.uint8(0x88), "int8": np.uint8(0x80)}
@@ -53,7 +53,7 @@ def check_shape(x: Array, name: str, expected: tuple[int, ...], why: str) -> Non
 
 
 def words_to_data(words: Array, format: str, length: int) -> Array:
-    """Words [..., n] of offset codes in plain order, as the `Rows.data` of the first `length`."""
+    """Words [..., n] of offset codes in plain order, as the packed data of the first `length`."""
     data = empty_data(format, (*words.shape[:-1], length))
     for block in row_blocks(words.shape):
         raw = np.ascontiguousarray(words[block], "<u4").view(np.uint8)
@@ -75,7 +75,7 @@ def data_to_words(data: Array, format: str, length: int) -> Array:
 def words_to_codes(words: Array, format: str, length: int) -> Array:
     """Words [..., n] as signed codes [..., length]."""
     data = words_to_data(words, format, length)
-    return unpack_codes(Rows(format, data, data, None, length, length))
+    return unpack_codes(QuantizedRows(format, data, data, None, length, length))
 
 
 def codes_to_words(codes: Array, format: str) -> Array:
@@ -87,7 +87,9 @@ def transposed(x: Array) -> Array:
     return np.array(x.swapaxes(-1, -2), order="C")
 
 
-def in_groups(rows: Rows, g_idx: Any, group_size: Any, name: str, *, divides: bool) -> Rows:
+def in_groups(
+    rows: QuantizedRows, g_idx: Any, group_size: Any, name: str, *, divides: bool
+) -> QuantizedRows:
     """`rows` with the groups of `g_idx`, `group_size`, or the shape of its scales, tensor `name`.
 
     `divides` says that the layout's writers cut K evenly whenever they can.
@@ -115,7 +117,7 @@ def in_groups(rows: Rows, g_idx: Any, group_size: Any, name: str, *, divides: bo
     return rows._replace(group_size=fits.pop())
 
 
-def _indexed(rows: Rows, g_idx: Any) -> Rows:
+def _indexed(rows: QuantizedRows, g_idx: Any) -> QuantizedRows:
     groups = rows.scales.shape[-1]
     index = as_integers(g_idx, "g_idx", (0, groups - 1), f"{groups} groups").astype(np.int32)
     check_shape(index, "g_idx", (rows.length,), "a group for each of K")

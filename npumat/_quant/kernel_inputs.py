@@ -11,7 +11,7 @@ from npumat._dtypes import Array, name_of
 from npumat._kernels.elementwise import convert
 from npumat._quant.formats import SCALE_TYPES
 from npumat._quant.packing import each_group, row_blocks
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _FLOAT32 = np.dtype(np.float32)
 #: A copy of this many elements stays in the cache, and has work for several threads.
@@ -44,13 +44,13 @@ def as_matrix(x: Array) -> Array:
     return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
-def flattened(rows: Rows) -> Rows:
+def flattened(rows: QuantizedRows) -> QuantizedRows:
     if rows.data.ndim == 2:
         return rows
     return each_group(rows, as_matrix)._replace(data=as_matrix(rows.data))
 
 
-def affine_arguments(rows: Rows) -> tuple[Any, ...]:
+def affine_arguments(rows: QuantizedRows) -> tuple[Any, ...]:
     """How the C kernels take an affine matrix."""
     scale_type, size = name_of(rows.scales.dtype), min(rows.group_size, rows.length)
     return rows.format == "int4", rows.data, scale_type, rows.scales, rows.zero_points, size

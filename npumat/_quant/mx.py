@@ -12,7 +12,7 @@ from npumat._quant.base import QuantizedArray
 from npumat._quant.checks import as_integers, check_axis, is_untyped, owned, per_group
 from npumat._quant.formats import BLOCK, MX_FORMATS, check_choice
 from npumat._quant.packing import pack_codes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _E8M0 = "float8_e8m0fnu"
 
@@ -35,7 +35,7 @@ class MXArray(QuantizedArray):
         position = check_mx_axis(axis, codes.ndim, "codes")
         scales = per_group(_as_scale_bytes(scales), "scales", codes.shape, position, BLOCK)
         data = pack_codes(np.moveaxis(codes, position, -1), format)
-        rows = Rows(format, data, owned(scales), None, codes.shape[position], BLOCK)
+        rows = QuantizedRows(format, data, owned(scales), None, codes.shape[position], BLOCK)
         self._set(rows, position, BLOCK, False)
 
     @classmethod
@@ -58,7 +58,9 @@ class MXArray(QuantizedArray):
             )
         length = blocks.shape[-2] * BLOCK
         data = owned(blocks).reshape(*blocks.shape[:-2], length // 2)
-        return cls._wrap(Rows("mxfp4_e2m1", data, owned(scales), None, length, BLOCK), -1, BLOCK)
+        return cls._wrap(
+            QuantizedRows("mxfp4_e2m1", data, owned(scales), None, length, BLOCK), -1, BLOCK
+        )
 
 
 def check_mx_axis(axis: Any, ndim: int, name: str) -> int:

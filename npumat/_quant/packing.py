@@ -10,7 +10,7 @@ import numpy as np
 
 from npumat._dtypes import Array
 from npumat._quant.formats import is_packed, row_bytes
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
 _BLOCK_ELEMENTS = 2**17
 
@@ -31,7 +31,7 @@ def row_blocks(shape: tuple[int, ...], limit: int = _BLOCK_ELEMENTS) -> Iterator
             yield (*outer, slice(start, start + step))
 
 
-def logical_shape(rows: Rows) -> tuple[int, ...]:
+def logical_shape(rows: QuantizedRows) -> tuple[int, ...]:
     return (*rows.data.shape[:-1], rows.length)
 
 
@@ -41,7 +41,7 @@ def empty_data(format: str, shape: tuple[int, ...]) -> Array:
 
 
 def pack_codes(codes: Array, format: str) -> Array:
-    """Integers [..., K], known to be in range, as a new `Rows.data`."""
+    """Integers [..., K], known to be in range, as a new `QuantizedRows.data`."""
     data = empty_data(format, codes.shape)
     for block in row_blocks(codes.shape):
         pack_into(data[block], codes[block], format)
@@ -57,7 +57,7 @@ def pack_into(data: Array, codes: Array, format: str) -> None:
     data[..., : bits.shape[-1] // 2] |= bits[..., 1::2] << 4
 
 
-def unpack_codes(rows: Rows) -> Array:
+def unpack_codes(rows: QuantizedRows) -> Array:
     """One code a byte, [..., R, K]: int8 if affine, else uint8 bits. It may view `rows.data`."""
     dtype = np.uint8 if rows.format.startswith("mx") else np.int8
     if not is_packed(rows.format):
@@ -77,7 +77,7 @@ def spread_nibbles(data: Array) -> Array:
     return wide.view(np.uint8)
 
 
-def per_element(values: Array, rows: Rows) -> Array:
+def per_element(values: Array, rows: QuantizedRows) -> Array:
     """One value for each group, [..., R, groups], made to broadcast against [..., R, K]."""
     if rows.group_index is not None:
         return values.take(rows.group_index, axis=-1)
@@ -86,7 +86,7 @@ def per_element(values: Array, rows: Rows) -> Array:
     return np.repeat(values, rows.group_size, axis=-1)[..., : rows.length]
 
 
-def each_group(rows: Rows, change: Callable[[Array], Array]) -> Rows:
+def each_group(rows: QuantizedRows, change: Callable[[Array], Array]) -> QuantizedRows:
     """Apply a change to the scales and the zero points."""
     zero_points = None if rows.zero_points is None else change(rows.zero_points)
     return rows._replace(scales=change(rows.scales), zero_points=zero_points)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from npumat._dtypes import Array
 
 
-class Rows(NamedTuple):
+class QuantizedRows(NamedTuple):
     """Quantised values [..., R, K], with the summed axis last. The arrays are never written."""
 
     format: str
@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     #: int32 [K], the group of each element, where that is not k // group_size (GPTQ's g_idx).
     group_index: Array | None = None
 
-    def select(self, index: Any) -> Rows:
+    def select(self, index: Any) -> QuantizedRows:
         """The rows that a NumPy index over the axes before K picks."""
         zero_points = None if self.zero_points is None else self.zero_points[index]
         return self._replace(

@@ -8,13 +8,13 @@ from typing import Any
 
 from npumat._dtypes import Array
 from npumat.backend import Backend, Mode, Weight
-from rknpu._backend.cache import Resources
+from rknpu._backend.cache import Cache
 from rknpu._backend.memory import Heap, close_all
-from rknpu._backend.tiling import Plan, Route, alternatives, plan, routes
+from rknpu._backend.tiling import Tiling, Variant, alternatives, tile_matrix, variants
 from rknpu._backend.weight import NpuWeight, Totals
 from rknpu._chips import DOMAIN_BYTES, KNOWN_RUNTIME
 from rknpu._discovery import Connection
-from rknpu._host.dispatch import Crew
+from rknpu._host.dispatch import CoreDispatcher
 
 #: What weights leave of a domain, for the contexts' command lists.
 _DOMAIN_RESERVE = 64 << 20
@@ -31,19 +31,21 @@ class RknpuBackend(Backend):
         if memory_limit is not None and memory_limit < limit:
             limit, name = memory_limit, f"memory_limit={memory_limit}"
         self._heap = Heap(npu, limit, name)
-        self._routes = dict(_modes(routes(npu.chip, npu.version, cores, limit)))
-        self._resources = Resources(npu, self._heap)
-        self._crew = Crew()
+        self._variants = dict(_modes(variants(npu.chip, npu.version, cores, limit)))
+        self._cache = Cache(npu, self._heap)
+        self._dispatcher = CoreDispatcher()
         self._totals = Totals([0] * npu.chip.cores)
 
     def modes(self) -> Sequence[Mode]:
-        return list(self._routes)
+        return list(self._variants)
 
     def check(self, mode: Mode, b: Array) -> None:
-        self._plan(mode, b)
+        self._tiling(mode, b)
 
     def load(self, mode: Mode, b: Array, *, keep: bool) -> Weight:
-        return NpuWeight(self._resources, self._crew, self._totals, self._plan(mode, b), b, keep)
+        return NpuWeight(
+            self._cache, self._dispatcher, self._totals, self._tiling(mode, b), b, keep
+        )
 
     def describe(self) -> dict[str, Any]:
         npu = self._npu
@@ -56,7 +58,7 @@ class RknpuBackend(Backend):
             "runtime_version": npu.runtime,
             "driver_version": npu.driver,
             "safe_subset": npu.version != KNOWN_RUNTIME,
-            "modes": [str(mode) for mode in self._routes if not mode.variant],
+            "modes": [str(mode) for mode in self._variants if not mode.variant],
         }
 
     def stats(self) -> Mapping[str, float]:
@@ -73,23 +75,23 @@ class RknpuBackend(Backend):
         }
 
     def close(self) -> None:
-        close_all([self._crew, self._resources, self._npu.owner])
+        close_all([self._dispatcher, self._cache, self._npu.owner])
 
-    def _plan(self, mode: Mode, b: Array) -> Plan:
-        route, (k, n) = self._routes[mode], b.shape
+    def _tiling(self, mode: Mode, b: Array) -> Tiling:
+        variant, (k, n) = self._variants[mode], b.shape
         # Checked first, because planning takes time in proportion to N.
         needed = k * n * b.itemsize // (2 if mode.b == "int4" else 1)
         if needed <= self._heap.limit:
-            found = plan(route, k, n)
+            found = tile_matrix(variant, k, n)
             needed = found.total_bytes
             if needed <= self._heap.limit:
                 return found
         raise self._heap.refusal(needed, f"allows {self._heap.limit}")
 
 
-def _modes(defaults: Sequence[Route]) -> Iterator[tuple[Mode, Route]]:
-    for route in defaults:
-        a, b, c = route.type.a, route.type.b, route.type.c.replace("int16", "int32")
-        yield Mode(a, b, c, ("auto", "tensor_core") if a == b != "int4" else ("auto",)), route
-        for variant, other in alternatives(route):
-            yield Mode(a, b, c, ("autotune",), variant), other
+def _modes(defaults: Sequence[Variant]) -> Iterator[tuple[Mode, Variant]]:
+    for variant in defaults:
+        a, b, c = variant.type.a, variant.type.b, variant.type.c.replace("int16", "int32")
+        yield Mode(a, b, c, ("auto", "tensor_core") if a == b != "int4" else ("auto",)), variant
+        for label, other in alternatives(variant):
+            yield Mode(a, b, c, ("autotune",), label), other

@@ -10,7 +10,7 @@ from npumat._dtypes import Array, by_name
 from npumat._errors import DeviceError, UnsupportedError
 from npumat._ffi.handles import Handle
 from rknpu._backend.memory import NO_BYTES, Extent, Memory, close_all, forget_views
-from rknpu._backend.tiling import Part, Plan
+from rknpu._backend.tiling import Part, Tiling
 from rknpu._calls import FROM_DEVICE, NATIVE, NORMAL, Info, Shape
 from rknpu._capi import check
 from rknpu._chips import nbytes
@@ -26,10 +26,10 @@ class Key(NamedTuple):
 
     @staticmethod
     @lru_cache(maxsize=256)
-    def of(plan: Plan, part: Part, rows: tuple[int, ...]) -> Key:
-        shapes = tuple(Shape(m, plan.k, part.n) for m in rows)
-        info = Info(plan.type.code, shapes, NATIVE, NATIVE if plan.native else NORMAL)
-        sizes = plan.scratch
+    def of(tiling: Tiling, part: Part, rows: tuple[int, ...]) -> Key:
+        shapes = tuple(Shape(m, tiling.k, part.n) for m in rows)
+        info = Info(tiling.type.code, shapes, NATIVE, NATIVE if tiling.native else NORMAL)
+        sizes = tiling.scratch
         return Key(part.core, info, sizes[None], sizes[part.core])
 
     @property
@@ -37,7 +37,7 @@ class Key(NamedTuple):
         return 1 + len(self.info.shapes)
 
 
-class Setting(NamedTuple):
+class ShapeBinding(NamedTuple):
     """All that one M of one context needs at a call, worked out beforehand."""
 
     a: Array
@@ -50,34 +50,34 @@ class Setting(NamedTuple):
 
 
 class Block:
-    """One chunk of one part of a weight, and the call that binds it to each station."""
+    """One chunk of one part of a weight, and the call that binds it to each context."""
 
     def __init__(self, part: Part, extent: Extent, size: int) -> None:
         self.part = part
         self.extent = extent
         self.bytes = extent.memory.bytes[extent.offset : extent.offset + size]
-        self.binds: dict[Station, Step] = {}
-        #: The station for each M, while it lives.
-        self.stations: dict[int, Station] = {}
+        self.binds: dict[CoreContext, Step] = {}
+        #: The context for each M, while it lives.
+        self.contexts: dict[int, CoreContext] = {}
 
-    def forget(self, station: Station) -> None:
-        del self.binds[station]
-        self.stations = {m: other for m, other in self.stations.items() if other is not station}
+    def forget(self, context: CoreContext) -> None:
+        del self.binds[context]
+        self.contexts = {m: other for m, other in self.contexts.items() if other is not context}
 
     def close(self) -> None:
         self.bytes = NO_BYTES
         try:
-            close_all(station.detach(self) for station in list(self.binds))
+            close_all(context.detach(self) for context in list(self.binds))
         finally:
             self.extent.close()
 
 
-class Station:
+class CoreContext:
     """A context on one core, with scratch memory bound as its A and C."""
 
-    def __init__(self, npu: Connection, key: Key, plan: Plan, a: Memory, c: Memory) -> None:
+    def __init__(self, npu: Connection, key: Key, tiling: Tiling, a: Memory, c: Memory) -> None:
         self.key = key
-        self.settings: dict[int, Setting] = {}
+        self.bindings: dict[int, ShapeBinding] = {}
         #: What the context has selected and bound, or None where that is not certain.
         self.m: int | None = None
         self.bound: Block | None = None
@@ -89,15 +89,16 @@ class Station:
         self._windows: list[Handle[Any]] = []
         self._shapes = calls.ffi.new("rknn_matmul_shape[]", list(key.info.shapes))
         self._handle, self._attrs = calls.context(key.info)
-        self.context = self._handle.value
+        #: Its `rknn_matmul_ctx`.
+        self.value = self._handle.value
         try:
-            self._check_tiles(plan)
+            self._check_tiles(tiling)
             if npu.chip.cores > 1:
-                code = calls.lib.rknn_matmul_set_core_mask(self.context, 1 << key.core)
+                code = calls.lib.rknn_matmul_set_core_mask(self.value, 1 << key.core)
                 check("rknn_matmul_set_core_mask", code, f"core {key.core}")
             # Largest first: a context remembers the size that it first saw at an address.
             for index, shape in reversed(list(enumerate(key.info.shapes))):
-                self.settings[shape.m] = self._set_up(index, shape, plan)
+                self.bindings[shape.m] = self._set_up(index, shape, tiling)
         except BaseException as error:
             forget_views(error)
             with suppress(DeviceError):
@@ -119,35 +120,37 @@ class Station:
         return self.blocks.pop(block)
 
     def close(self) -> None:
-        self.settings.clear()
+        self.bindings.clear()
         close_all([*map(self.detach, list(self.blocks)), *self._windows, self._handle])
 
-    def _check_tiles(self, plan: Plan) -> None:
+    def _check_tiles(self, tiling: Tiling) -> None:
         tile = tuple(self._attrs[0].B.dims[2:4])
-        if tile != plan.tile:
+        if tile != tiling.tile:
             raise UnsupportedError(
-                f"this librknnrt tiles {plan.type.b} weights as {tile}, not as {tuple(plan.tile)}; "
-                "install runtime 2.3.2"
+                f"this librknnrt tiles {tiling.type.b} weights as {tile}, "
+                f"not as {tuple(tiling.tile)}; install runtime 2.3.2"
             )
 
-    def _set_up(self, index: int, shape: Shape, plan: Plan) -> Setting:
+    def _set_up(self, index: int, shape: Shape, tiling: Tiling) -> ShapeBinding:
         """Bindings of A and C belong to one shape, and last."""
         lib, attrs, select = self._calls.lib, self._attrs[index], []
         if len(self._shapes) > 1:
-            code = lib.rknn_matmul_set_dynamic_shape(self.context, self._shapes + index)
+            code = lib.rknn_matmul_set_dynamic_shape(self.value, self._shapes + index)
             check("rknn_matmul_set_dynamic_shape", code)
             select = [self._step("rknn_matmul_set_dynamic_shape", self._shapes + index)]
         a, a_window = self._bind(
-            attrs, "A", self.scratch[0], nbytes(plan.type.a, shape.m * shape.k)
+            attrs, "A", self.scratch[0], nbytes(tiling.type.a, shape.m * shape.k)
         )
         c, c_window = self._bind(
-            attrs, "C", self.scratch[1], nbytes(plan.type.c, shape.m * shape.n)
+            attrs, "C", self.scratch[1], nbytes(tiling.type.c, shape.m * shape.n)
         )
         run = [self._step("rknn_matmul_run")]
         if self._calls.has_sync:
             run.append(self._step("rknn_mem_sync", c_window, FROM_DEVICE))
-        groups = (attrs.A.dims[2], attrs.C.dims[2]) if plan.native else (shape.k, shape.n)
-        return Setting(a, groups[0], a_window, c.view(by_name(plan.type.c)), groups[1], select, run)
+        groups = (attrs.A.dims[2], attrs.C.dims[2]) if tiling.native else (shape.k, shape.n)
+        return ShapeBinding(
+            a, groups[0], a_window, c.view(by_name(tiling.type.c)), groups[1], select, run
+        )
 
     def _bind(self, attrs: Any, name: str, memory: Memory, size: int) -> tuple[Array, Any]:
         calls, attr = self._calls, self._calls.ffi.addressof(attrs, name)
@@ -158,10 +161,10 @@ class Station:
             )
         self._windows.append(calls.window(self._handle, memory.handle, 0, size))
         window = self._windows[-1].value
-        code = calls.turnstile.run(calls.lib.rknn_matmul_set_io_mem, self.context, window, attr)
+        code = calls.lock.shared(calls.lib.rknn_matmul_set_io_mem, self.value, window, attr)
         check("rknn_matmul_set_io_mem", code)
         return memory.bytes[:size], window
 
     def _step(self, function: str, *arguments: Any) -> Step:
         address = self._calls.address
-        return address(getattr(self._calls.lib, function)), self.context, *map(address, arguments)
+        return address(getattr(self._calls.lib, function)), self.value, *map(address, arguments)

@@ -65,7 +65,7 @@ class Heap:
 
     @property
     def room(self) -> int:
-        self.npu.calls.turnstile.settle()
+        self.npu.calls.lock.wait_for_releases()
         return self.limit - self.npu.calls.counts["bytes"]
 
     def allocate(self, size: int, cacheable: bool) -> Memory:

@@ -34,7 +34,7 @@ _SAFE_K = 4096
 _INT4_K = 480
 
 
-class Route(NamedTuple):
+class Variant(NamedTuple):
     """One way to run one type on one device."""
 
     type: Type
@@ -55,7 +55,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Tiling:
     """B as `chunks` runs of `k` rows, each cut into `parts`. One core's parts are equally wide."""
 
     type: Type
@@ -86,9 +86,9 @@ class Plan:
         return {slot: _size_class(size) for slot, size in sizes.items()}
 
 
-def routes(
+def variants(
     chip: Chip, version: Version | None, cores: tuple[int, ...], memory_limit: int
-) -> list[Route]:
+) -> list[Variant]:
     """The types whose plain products are sound, each in its default form.
 
     The library's scales do nothing or give zeros, so no type that needs them is here. Nor is
@@ -107,46 +107,46 @@ def routes(
         max_k, native = min(max_k, runtime_max_k(type_, version)), None if known else False
         if code == 10:  # with normal A and C the library submits one task for each row
             max_k, native = _INT4_K, True
-        found.append(Route(type_, chip.tiles[code], cores, max_k, native, scratch))
+        found.append(Variant(type_, chip.tiles[code], cores, max_k, native, scratch))
     return found
 
 
-def alternatives(route: Route) -> Iterator[tuple[str, Route]]:
-    """What autotune may try besides `route`: each A/C layout, on every core and on one."""
-    layouts = (False, True) if route.native is None else (route.native,)
-    for cores in dict.fromkeys((route.cores, route.cores[:1])):
+def alternatives(variant: Variant) -> Iterator[tuple[str, Variant]]:
+    """What autotune may try besides `variant`: each A/C layout, on every core and on one."""
+    layouts = (False, True) if variant.native is None else (variant.native,)
+    for cores in dict.fromkeys((variant.cores, variant.cores[:1])):
         for native in layouts:
-            other = route._replace(cores=cores, native=native)
-            if other != route:
+            other = variant._replace(cores=cores, native=native)
+            if other != variant:
                 count = f"{len(cores)} cores" if len(cores) > 1 else "1 core"
                 yield f"{'native' if native else 'normal'} A/C, {count}", other
 
 
-def plan(route: Route, k: int, n: int) -> Plan:
-    """The plan for a B of `k` rows and `n` columns."""
-    return _plan(route, _ceil(k, route.tile.k), _ceil(n, route.tile.n))
+def tile_matrix(variant: Variant, k: int, n: int) -> Tiling:
+    """The tiling for a B of `k` rows and `n` columns."""
+    return _tiling(variant, _ceil(k, variant.tile.k), _ceil(n, variant.tile.n))
 
 
 @lru_cache(maxsize=256)
-def _plan(route: Route, k_tiles: int, n_tiles: int) -> Plan:
-    type_, tile = route.type, route.tile
-    max_k = min(route.max_k, route.scratch * 8 // BITS[type_.a])
+def _tiling(variant: Variant, k_tiles: int, n_tiles: int) -> Tiling:
+    type_, tile = variant.type, variant.tile
+    max_k = min(variant.max_k, variant.scratch * 8 // BITS[type_.a])
     chunks = _ceil(k_tiles, max_k // tile.k)
     k = _ceil(k_tiles, chunks) * tile.k
-    parts = tuple(_parts(route, k, n_tiles))
+    parts = tuple(_parts(variant, k, n_tiles))
     widest = max(part.n for part in parts)
     row = max(nbytes(type_.a, k), nbytes(type_.c, widest))
-    rows = tuple(m for m in ROWS if m * row <= route.scratch)
+    rows = tuple(m for m in ROWS if m * row <= variant.scratch)
     # RK3588 boards run 2048x2048 a quarter faster with normal A and C, and 1024x8192 three
     # times as fast with native ones.
-    native = widest > 2 * k if route.native is None else route.native
-    return Plan(type_, tile, native, k, chunks, parts, rows)
+    native = widest > 2 * k if variant.native is None else variant.native
+    return Tiling(type_, tile, native, k, chunks, parts, rows)
 
 
-def _parts(route: Route, k: int, tiles: int) -> Iterator[Part]:
-    width = route.tile.n
-    most = min(MAX_N, route.scratch * 8 // BITS[route.type.c]) // width
-    cores = route.cores[: max(1, min(tiles, k * tiles * width // _WORTH_A_CORE))]
+def _parts(variant: Variant, k: int, tiles: int) -> Iterator[Part]:
+    width = variant.tile.n
+    most = min(MAX_N, variant.scratch * 8 // BITS[variant.type.c]) // width
+    cores = variant.cores[: max(1, min(tiles, k * tiles * width // _WORTH_A_CORE))]
     done = 0
     for index, core in enumerate(cores):
         if done >= tiles:

@@ -10,16 +10,16 @@ import numpy as np
 
 from npumat._dtypes import Array
 from npumat.backend import Weight
-from rknpu._backend.cache import Place, Resources
-from rknpu._backend.core_context import Block, Station
+from rknpu._backend.cache import Cache, WeightAllocation
+from rknpu._backend.core_context import Block, CoreContext
 from rknpu._backend.memory import forget_views
-from rknpu._backend.tiling import Plan, row_tiles
+from rknpu._backend.tiling import Tiling, row_tiles
 from rknpu._calls import TO_DEVICE
 from rknpu._capi import failure
 from rknpu._host import layout
-from rknpu._host.dispatch import Crew, Outcome, Step
+from rknpu._host.dispatch import CoreDispatcher, Outcome, Step
 
-_LANE_CALLS = (
+_QUEUED_CALLS = (
     "rknn_matmul_run",
     "rknn_matmul_set_io_mem",
     "rknn_mem_sync",
@@ -43,13 +43,24 @@ class Totals:
 
 class NpuWeight(Weight):
     def __init__(
-        self, resources: Resources, crew: Crew, totals: Totals, plan: Plan, b: Array, keep: bool
+        self,
+        cache: Cache,
+        dispatcher: CoreDispatcher,
+        totals: Totals,
+        tiling: Tiling,
+        b: Array,
+        keep: bool,
     ) -> None:
-        self._resources, self._crew, self._totals, self._plan = resources, crew, totals, plan
+        self._cache, self._dispatcher, self._totals, self._tiling = (
+            cache,
+            dispatcher,
+            totals,
+            tiling,
+        )
         self._shape, self._dtype = b.shape, b.dtype
-        self._flushes = resources.arenas[keep].cacheable
-        self.nbytes = plan.weight_bytes
-        self._place: Place | None = resources.place(plan, keep)
+        self._flushes = cache.arenas[keep].cacheable
+        self.nbytes = tiling.weight_bytes
+        self._allocation: WeightAllocation | None = cache.allocate(tiling, keep)
         try:
             self._pack(b)
         except BaseException as error:
@@ -58,40 +69,45 @@ class NpuWeight(Weight):
             raise
 
     def multiply(self, a: Array, out: Array) -> None:
-        plan, resources = self._plan, self._resources
+        tiling, cache = self._tiling, self._cache
         try:
-            for start, stop, m in row_tiles(len(a), plan.rows):
-                resources.job += 1
+            for start, stop, m in row_tiles(len(a), tiling.rows):
+                cache.job += 1
                 for index, blocks in enumerate(self._chunks()):
-                    rows = a[start:stop, index * plan.k : (index + 1) * plan.k]
+                    rows = a[start:stop, index * tiling.k : (index + 1) * tiling.k]
                     self._run(rows, blocks, m, out[start:stop], add=index > 0)
         except BaseException as error:
             forget_views(error)
-            resources.forget_bindings()
+            cache.forget_bindings()
             raise
 
     def read(self) -> Array:
         """Each block is copied first: non-cacheable memory is slow at any other reading."""
-        plan, b = self._plan, np.empty(self._shape, self._dtype)
+        tiling, b = self._tiling, np.empty(self._shape, self._dtype)
         for block, piece in self._pieces(b):
             whole = layout.unpack_b(
-                block.bytes.copy(), plan.k, block.part.n, plan.tile, b.dtype, plan.type.b == "int4"
+                block.bytes.copy(),
+                tiling.k,
+                block.part.n,
+                tiling.tile,
+                b.dtype,
+                tiling.type.b == "int4",
             )
             piece[...] = whole[: piece.shape[0], : piece.shape[1]]
         return b
 
     def close(self) -> None:
-        place, self._place = self._place, None
-        if place is not None:
-            self._resources.vacate(place)
+        allocation, self._allocation = self._allocation, None
+        if allocation is not None:
+            self._cache.release(allocation)
 
     def _chunks(self) -> list[list[Block]]:
-        if self._place is None or not self._place.chunks:
+        if self._allocation is None or not self._allocation.chunks:
             raise ValueError("the prepared weight is closed")
-        return self._place.chunks
+        return self._allocation.chunks
 
     def _pieces(self, b: Array) -> list[tuple[Block, Array]]:
-        k = self._plan.k
+        k = self._tiling.k
         return [
             (block, b[index * k : (index + 1) * k, block.part.column :][:, : block.part.n])
             for index, blocks in enumerate(self._chunks())
@@ -99,56 +115,58 @@ class NpuWeight(Weight):
         ]
 
     def _pack(self, b: Array) -> None:
-        plan, start = self._plan, perf_counter()
+        tiling, start = self._tiling, perf_counter()
         for block, piece in self._pieces(b):
             layout.pack_b(
-                piece, block.bytes, plan.k, block.part.n, plan.tile, plan.type.b == "int4"
+                piece, block.bytes, tiling.k, block.part.n, tiling.tile, tiling.type.b == "int4"
             )
-            for station in block.binds:  # so that it is bound again, which flushes it
-                station.bound = None if station.bound is block else station.bound
+            for context in block.binds:  # so that it is bound again, which flushes it
+                context.bound = None if context.bound is block else context.bound
         self._totals.weights_packed += 1
         self._totals.pack_seconds += perf_counter() - start
 
     def _run(self, a: Array, blocks: list[Block], m: int, out: Array, add: bool) -> None:
         """One tile of A against one chunk of B, on all of its cores at once."""
-        plan, resources, totals = self._plan, self._resources, self._totals
-        lanes: dict[int, list[Step]] = {}
+        tiling, cache, totals = self._tiling, self._cache, self._totals
+        queues: dict[int, list[Step]] = {}
         for block in blocks:
-            station = block.stations.get(m) or resources.station(plan, block, m)
-            station.used = resources.job
-            lanes.setdefault(block.part.core, []).extend(self._steps(station, block, m))
-        setting = station.settings[m]  # A is the same for all of them
+            context = block.contexts.get(m) or cache.context(tiling, block, m)
+            context.used = cache.job
+            queues.setdefault(block.part.core, []).extend(self._steps(context, block, m))
+        binding = context.bindings[m]  # A is the same for all of them
         began = perf_counter()
-        layout.pack_a(a, setting.a, m, plan.k, setting.a_group, plan.type.a == "int4")
-        packed, calls = perf_counter(), resources.npu.calls
-        function, status, unpacking = calls.turnstile.run(
-            self._submit, station.context, setting.a_window, list(lanes.values()), out, add
+        layout.pack_a(a, binding.a, m, tiling.k, binding.a_group, tiling.type.a == "int4")
+        packed, calls = perf_counter(), cache.npu.calls
+        function, status, unpacking = calls.lock.shared(
+            self._submit, context.value, binding.a_window, list(queues.values()), out, add
         )
         totals.run_seconds += perf_counter() - packed - unpacking
         totals.pack_seconds += packed - began
         totals.unpack_seconds += unpacking
-        totals.synced_bytes += setting.a.nbytes
+        totals.synced_bytes += binding.a.nbytes
         if status:
-            name = next(n for n in _LANE_CALLS if calls.address(getattr(calls.lib, n)) == function)
-            raise failure(name, status, f"{plan.type.a} x {plan.type.b}, M={m}, K={plan.k}")
+            name = next(
+                n for n in _QUEUED_CALLS if calls.address(getattr(calls.lib, n)) == function
+            )
+            raise failure(name, status, f"{tiling.type.a} x {tiling.type.b}, M={m}, K={tiling.k}")
 
     def _submit(
-        self, context: int, a_window: Any, lanes: list[list[Step]], out: Array, add: bool
+        self, context: int, a_window: Any, queues: list[list[Step]], out: Array, add: bool
     ) -> Outcome:
-        self._resources.npu.calls.sync(context, a_window, TO_DEVICE)
-        return self._crew.run(lanes, out, add)
+        self._cache.npu.calls.sync(context, a_window, TO_DEVICE)
+        return self._dispatcher.run(queues, out, add)
 
-    def _steps(self, station: Station, block: Block, m: int) -> list[Step]:
+    def _steps(self, context: CoreContext, block: Block, m: int) -> list[Step]:
         """The calls that multiply by the block, less those that would change nothing."""
-        setting, totals, (core, column, n) = station.settings[m], self._totals, block.part
-        steps = [] if station.m == m else [*setting.select]
-        if station.bound is not block:
-            steps.append(block.binds[station])
+        binding, totals, (core, column, n) = context.bindings[m], self._totals, block.part
+        steps = [] if context.m == m else [*binding.select]
+        if context.bound is not block:
+            steps.append(block.binds[context])
             if self._flushes:
                 totals.flushed_bytes += block.bytes.size
-        station.m, station.bound = m, block
-        steps += setting.run
-        steps.append((setting.c, setting.c_group, m, column, min(n, self._shape[1] - column)))
+        context.m, context.bound = m, block
+        steps += binding.run
+        steps.append((binding.c, binding.c_group, m, column, min(n, self._shape[1] - column)))
         totals.runs[core] += 1
-        totals.synced_bytes += setting.c.nbytes
+        totals.synced_bytes += binding.c.nbytes
         return steps

@@ -2,8 +2,8 @@
 
 A step is a call, `(address, *arguments)`, of a C function that takes one to three arguments no
 wider than a pointer and returns a status; or it is `(c, group, m, column, width)`, which does
-`unpack_c` into those columns of the result. A lane is a list of steps, and ends at its first
-failure. The caller takes lanes too, so the work gets done even where no thread can start.
+`unpack_c` into those columns of the result. A queue is a list of steps, and ends at its first
+failure. The caller takes queues too, so the work gets done even where no thread can start.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ from npumat._kernels.loader import native
 from rknpu._host.layout import unpack_c
 
 Step: TypeAlias = "tuple[Any, ...]"
-#: The address and status of a call that failed (or 0 and 0), and the most seconds that a lane
+#: The address and status of a call that failed (or 0 and 0), and the most seconds that a queue
 #: spent unpacking.
 Outcome: TypeAlias = "tuple[int, int, float]"
 
 
-class Crew:
+class CoreDispatcher:
     """Helper threads, started when first needed. One thread at a time may use it."""
 
     def __init__(self) -> None:
@@ -37,35 +37,35 @@ class Crew:
         self._jobs: SimpleQueue[Any] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._pid = os.getpid()
-        self._dismiss = weakref.finalize(self, self._jobs.put, None)
-        self._dismiss.atexit = False
+        self._stop = weakref.finalize(self, self._jobs.put, None)
+        self._stop.atexit = False
 
-    def run(self, lanes: list[list[Step]], out: Array, add: bool) -> Outcome:
-        """Returns when every lane has ended."""
+    def run(self, queues: list[list[Step]], out: Array, add: bool) -> Outcome:
+        """Returns when every queue has ended."""
         kernels = native("layout", "rknpu._host")
         if kernels is None:
-            return self._run_in_python(lanes, out, add)
+            return self._run_in_python(queues, out, add)
         if self._native is None:
-            self._native = kernels.crew()
-        outcome: Outcome = kernels.run(self._native, lanes, out, add, out.dtype.kind == "f")
+            self._native = kernels.dispatcher()
+        outcome: Outcome = kernels.run(self._native, queues, out, add, out.dtype.kind == "f")
         return outcome
 
     def close(self) -> None:
         """End the threads."""
         self._native = None
-        self._dismiss()
+        self._stop()
 
-    def _run_in_python(self, lanes: list[list[Step]], out: Array, add: bool) -> Outcome:
-        left = deque(lanes)
+    def _run_in_python(self, queues: list[list[Step]], out: Array, add: bool) -> Outcome:
+        left = deque(queues)
         results: list[Outcome | BaseException] = []
         job = left, out, add, results
-        shifts = [threading.Lock() for _ in range(self._helpers(len(lanes) - 1))]
+        shifts = [threading.Lock() for _ in range(self._workers(len(queues) - 1))]
         try:
             for shift in shifts:
                 self._jobs.put((shift, job))
-            _take_lanes(*job)
+            _take_queues(*job)
             _wait(shifts)
-        except BaseException:  # from a signal handler; the caller may free what the lanes use
+        except BaseException:  # from a signal handler; the caller may free what the queues use
             left.clear()
             _wait(shifts)
             raise
@@ -76,47 +76,49 @@ class Crew:
             failed, seconds = result[:2] if result[1] else failed, max(seconds, result[2])
         return *failed, seconds
 
-    def _helpers(self, wanted: int) -> int:
+    def _workers(self, wanted: int) -> int:
         if self._pid != os.getpid():
             return 0
         with suppress(RuntimeError):  # out of threads, or the interpreter is exiting
             while len(self._threads) < wanted:
-                thread = threading.Thread(None, _help, "npumat-crew", [self._jobs], daemon=True)
+                thread = threading.Thread(
+                    None, _work, "npumat-dispatcher", [self._jobs], daemon=True
+                )
                 thread.start()
                 self._threads.append(thread)
         return min(wanted, len(self._threads))
 
 
-def _help(jobs: SimpleQueue[Any]) -> None:
+def _work(jobs: SimpleQueue[Any]) -> None:
     while (work := jobs.get()) is not None:
         with work[0]:
-            _take_lanes(*work[1])
+            _take_queues(*work[1])
         del work
     jobs.put(None)
 
 
 def _wait(shifts: list[threading.Lock]) -> None:
-    """A helper holds its lock while it works. One that has yet to take it will find no lane."""
+    """A helper holds its lock while it works. One that has yet to take it will find no queue."""
     for shift in shifts:
         with shift:
             pass
 
 
-def _take_lanes(lanes: deque[Any], out: Array, add: bool, results: list[Any]) -> None:
+def _take_queues(queues: deque[Any], out: Array, add: bool, results: list[Any]) -> None:
     while True:
         try:
-            lane = lanes.popleft()
+            queue = queues.popleft()
         except IndexError:
             return
         try:
-            results.append(_run_lane(lane, out, add))
+            results.append(_run_queue(queue, out, add))
         except BaseException as error:
             results.append(error)
 
 
-def _run_lane(lane: list[Step], out: Array, add: bool) -> Outcome:
+def _run_queue(queue: list[Step], out: Array, add: bool) -> Outcome:
     seconds = 0.0
-    for first, *rest in lane:
+    for first, *rest in queue:
         if isinstance(first, int):
             if status := _function(first, len(rest))(*rest):
                 return first, status, seconds

@@ -82,7 +82,7 @@ class Buffer(Closing):
         self._handle.close()
 
     def _sync(self, direction: int) -> None:
-        with self._handle.borrow() as memory, self._npu.calls.turnstile.turn():
+        with self._handle.borrow() as memory, self._npu.calls.lock.exclusive():
             self._sync_window(self._context, memory, direction)
 
     def _sync_window(self, context: int, memory: Any, direction: int) -> None:
@@ -102,14 +102,14 @@ class Buffer(Closing):
 
 def allocate(npu: Connection, nbytes: int, cacheable: bool = True) -> Buffer:
     buffer = Buffer(npu, npu.calls.buffer(npu.owner, nbytes, cacheable), nbytes, foreign=False)
-    with npu.calls.turnstile.turn():
+    with npu.calls.lock.exclusive():
         _allocated.add(buffer)
     return buffer
 
 
 def import_buffer(npu: Connection, fd: int, nbytes: int | None) -> Buffer:
     fd = whole_number(fd, "fd", 0, MAX_BUFFER)
-    with npu.calls.turnstile.turn():
+    with npu.calls.lock.exclusive():
         candidates = list(_allocated)
     for own in candidates:
         # Given a second mapping of its own buffer, the library frees the first one's memory too.

@@ -202,7 +202,7 @@ def test_a_prepared_weight_stays_and_staging_is_bounded_and_reused(monkeypatch, 
 
 
 def test_large_staging_is_given_back(monkeypatch):
-    monkeypatch.setattr(_card, "KEPT_BYTES", 0)
+    monkeypatch.setattr(_card, "CACHED_BYTES", 0)
     a = whole((9, 9), "float32")
     with card() as (device, _):
         nm.matmul(a, a, device=device)

@@ -36,7 +36,7 @@ def probe(chip, version=None, **options):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("extension", [True, "1.16", "1.17"])
-def test_the_extension_and_the_ladder_agree(chip, extension):
+def test_the_extension_and_the_older_sources_agree(chip, extension):
     (record,), (plain,) = probe(chip, extension=extension), probe(chip)
     assert summary(record) == summary(plain) == CHIPS[chip]
     assert record.notes == ()

@@ -1,4 +1,4 @@
-"""The layout kernels and the crew, against index formulas."""
+"""The layout kernels and the dispatcher, against index formulas."""
 
 import ctypes
 import itertools
@@ -13,7 +13,7 @@ import pytest
 
 from npumat._kernels.loader import native
 from rknpu._host import layout
-from rknpu._host.dispatch import Crew
+from rknpu._host.dispatch import CoreDispatcher
 from tests.operands import laid_out
 from tests.support import require
 
@@ -133,7 +133,7 @@ def test_the_c_kernels_refuse_what_would_overrun():
         ("cover a", lambda: layout.pack_a(x, raw, 16, 64, 16, False)),
         ("cover a", lambda: layout.pack_a(x, raw, 32, 32, 0, False)),
         ("smaller", lambda: layout.unpack_c(out[0], 4, 4, out, False)),
-        ("outside", lambda: Crew().run([[(out.ravel(), 8, 4, 1, 8)]], out, False)),
+        ("outside", lambda: CoreDispatcher().run([[(out.ravel(), 8, 4, 1, 8)]], out, False)),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -147,30 +147,30 @@ class Callee:
         self.address = ctypes.cast(self.pointer, ctypes.c_void_p).value
 
 
-def test_a_crew_runs_its_lanes_at_once(isa):
-    barrier, crew, out = threading.Barrier(3), Crew(), np.zeros((1, 6), np.int32)
+def test_a_dispatcher_runs_its_queues_at_once(isa):
+    barrier, dispatcher, out = threading.Barrier(3), CoreDispatcher(), np.zeros((1, 6), np.int32)
     meet = Callee(lambda _: barrier.wait(60) * 0)
     c = np.arange(4, dtype=np.int32)
-    lanes = [[(meet.address, 0), (c + 10 * lane, 4, 1, 2 * lane, 2)] for lane in range(3)]
+    queues = [[(meet.address, 0), (c + 10 * queue, 4, 1, 2 * queue, 2)] for queue in range(3)]
     for add in False, True:
-        assert crew.run(lanes, out, add)[:2] == (0, 0)
+        assert dispatcher.run(queues, out, add)[:2] == (0, 0)
     assert out.tolist() == [[0, 2, 20, 22, 40, 42]]
     assert not barrier.broken
-    crew.close()
+    dispatcher.close()
 
 
 def test_a_failure_ends_only_its_own_lane(isa):
     seen, out = [], np.zeros((1, 1), np.int32)
     note, fail = Callee(lambda *x: seen.append(x) or 0, 3), Callee(lambda *_: -7, 2)
-    lanes = [[(fail.address, 0, 0), (note.address, 0, 0, 0)], [(note.address, 1, 2, 2**31)]]
-    assert Crew().run(lanes, out, False)[:2] == (fail.address, -7)
+    queues = [[(fail.address, 0, 0), (note.address, 0, 0, 0)], [(note.address, 1, 2, 2**31)]]
+    assert CoreDispatcher().run(queues, out, False)[:2] == (fail.address, -7)
     assert seen == [(1, 2, 2**31)]
 
 
 def test_an_exception_from_a_signal_handler_waits_for_every_lane(isa):
     barrier, caller, ended = threading.Barrier(2), threading.get_ident(), []
 
-    def lane(_):
+    def queue(_):
         barrier.wait(60)
         if threading.get_ident() != caller:
             time.sleep(0.1)  # until the caller waits
@@ -180,10 +180,10 @@ def test_an_exception_from_a_signal_handler_waits_for_every_lane(isa):
         return 0
 
     def run():
-        Crew().run([[(callee.address, 0)]] * 2, np.zeros((1, 1), np.int32), False)
+        CoreDispatcher().run([[(callee.address, 0)]] * 2, np.zeros((1, 1), np.int32), False)
         time.sleep(60)
 
-    callee, before = Callee(lane), signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+    callee, before = Callee(queue), signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
     try:
         with pytest.raises(ZeroDivisionError):
             run()
@@ -193,16 +193,16 @@ def test_an_exception_from_a_signal_handler_waits_for_every_lane(isa):
 
 
 def test_a_forked_child_does_without_the_threads(isa):
-    crew, out = Crew(), np.zeros((1, 2), np.int32)
-    lanes = [[(np.ones(4, np.int32), 4, 1, column, 1)] for column in range(2)]
-    crew.run(lanes, out, True)
+    dispatcher, out = CoreDispatcher(), np.zeros((1, 2), np.int32)
+    queues = [[(np.ones(4, np.int32), 4, 1, column, 1)] for column in range(2)]
+    dispatcher.run(queues, out, True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         child = os.fork()
     if child == 0:
         try:
-            crew.run(lanes, out, True)
-            crew.close()
+            dispatcher.run(queues, out, True)
+            dispatcher.close()
         finally:
             os._exit(int(out.sum()))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4

@@ -15,17 +15,17 @@ from npumat._dtypes import Array, DType
 from npumat._engine.weight import Product
 from npumat._kernels.elementwise import convert
 from npumat._lowering.batches import take
-from npumat._lowering.epilogue import Ending
-from npumat._lowering.operand_types import Form, Matrix, form_of, shape_of
-from npumat._lowering.precision import reduce, reduced_form
-from npumat._lowering.routes import Need
+from npumat._lowering.epilogue import Epilogue
+from npumat._lowering.operand_types import Matrix, OperandType, shape_of, type_of
+from npumat._lowering.precision import reduce, type_after_compute
+from npumat._lowering.routes import Request
 from npumat._ops.grouped.forward import multiply_into
 from npumat._ops.grouped.job import Job, check_job, check_weights, floats
 from npumat._ops.grouped.native import is_native, native_backward
 from npumat._quant import decode_rows
-from npumat._quant.rows import Rows
+from npumat._quant.rows import QuantizedRows
 
-_FLOAT32 = Ending(np.dtype(np.float32))
+_FLOAT32 = Epilogue(np.dtype(np.float32))
 
 
 def grouped_matmul_backward(
@@ -60,26 +60,26 @@ def grouped_matmul_backward(
 def _backward(
     job: Job, w: Matrix, grad: Array, options: arguments.Settings, device: Device
 ) -> tuple[Array, Array]:
-    def need(b: Form, ending: Ending) -> Need:
-        a = reduced_form(form_of(grad), job.compute)
-        return arguments.need(a, reduced_form(b, job.compute), options, ending)
+    def need(b: OperandType, epilogue: Epilogue) -> Request:
+        a = type_after_compute(type_of(grad), job.compute)
+        return arguments.need(a, type_after_compute(b, job.compute), options, epilogue)
 
-    def multiply(out: Array, a: Array, b: Array, name: str, ending: Ending) -> None:
+    def multiply(out: Array, a: Array, b: Array, name: str, epilogue: Epilogue) -> None:
         product = Product(device, reduce(b, job.compute, name))
         multiply_into(
-            out, product, reduce(a, job.compute, "grad"), need(form_of(b), ending), ending
+            out, product, reduce(a, job.compute, "grad"), need(type_of(b), epilogue), epilogue
         )
 
-    next(device._sound_routes(need(form_of(job.x), _FLOAT32)))
+    next(device._sound_routes(need(type_of(job.x), _FLOAT32)))
     dweights = np.zeros(shape_of(w), np.float32)
-    if len(job.x) and grad.dtype == job.x.dtype and is_native(job, form_of(w)):
+    if len(job.x) and grad.dtype == job.x.dtype and is_native(job, type_of(w)):
         native = native_backward(device, job, w, grad)
         if native is not None:
             dweights[job.routing.experts] = native[1]
             return native[0], dweights
-    dinput = np.empty(job.x.shape, job.ending.dtype)
+    dinput = np.empty(job.x.shape, job.epilogue.dtype)
     for index, rows in job.routing.groups():
-        multiply(dinput[rows], grad[rows], _dense(take(w, index), grad.dtype).T, "w", job.ending)
+        multiply(dinput[rows], grad[rows], _dense(take(w, index), grad.dtype).T, "w", job.epilogue)
         multiply(dweights[index], grad[rows].T, job.x[rows].T, "x", _FLOAT32)
     return dinput, dweights
 
@@ -89,7 +89,7 @@ def _dense(expert: Matrix, dtype: DType) -> Array:
 
     The gradient sums over N, which a quantised expert's scales do not run along.
     """
-    if not isinstance(expert, Rows):
+    if not isinstance(expert, QuantizedRows):
         return expert
     if dtype == np.float64:
         return decode_rows(expert, dtype)

@@ -14,10 +14,10 @@ from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array
 from npumat._engine.weight import Product
 from npumat._lowering.batches import take
-from npumat._lowering.epilogue import Ending, finish
+from npumat._lowering.epilogue import Epilogue, finish
 from npumat._lowering.operand_types import Matrix
 from npumat._lowering.precision import reduce
-from npumat._lowering.routes import Need
+from npumat._lowering.routes import Request
 from npumat._ops.grouped.job import Job, check_job, check_weights
 from npumat._ops.grouped.native import has_experts, is_native, load_experts, used_experts
 
@@ -65,12 +65,14 @@ def _expert(device: Device, w: Matrix, compute: str | None, expert: int) -> Prod
 
 
 def by_expert(job: Job, n: int, expert: Callable[[int], Product]) -> Array:
-    y = np.empty((len(job.x), n), job.ending.dtype)
+    y = np.empty((len(job.x), n), job.epilogue.dtype)
     x = reduce(job.x, job.compute, "x")
     for index, rows in job.routing.groups():
-        multiply_into(y[rows], expert(index), take(x, rows), job.need, job.ending)
+        multiply_into(y[rows], expert(index), take(x, rows), job.need, job.epilogue)
     return y
 
 
-def multiply_into(out: Array, product: Product, a: Matrix, need: Need, ending: Ending) -> None:
-    finish(product.sums(a, need, out), ending, out)
+def multiply_into(
+    out: Array, product: Product, a: Matrix, need: Request, epilogue: Epilogue
+) -> None:
+    finish(product.sums(a, need, out), epilogue, out)

@@ -8,10 +8,10 @@ from npumat import _arguments as arguments
 from npumat._arrays import as_array, check_size
 from npumat._dtypes import Array, DType, by_name, is_float, name_of
 from npumat._lowering.batches import Shape
-from npumat._lowering.epilogue import Ending, choose_dtype
-from npumat._lowering.operand_types import Form, form_of
-from npumat._lowering.precision import reduced_form
-from npumat._lowering.routes import Need
+from npumat._lowering.epilogue import Epilogue, choose_dtype
+from npumat._lowering.operand_types import OperandType, type_of
+from npumat._lowering.precision import type_after_compute
+from npumat._lowering.routes import Request
 from npumat._ops.grouped.routing import Routing, route
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -24,8 +24,8 @@ class Job(NamedTuple):
     x: Array
     rows: int
     routing: Routing
-    need: Need
-    ending: Ending
+    need: Request
+    epilogue: Epilogue
     compute: str | None
 
 
@@ -45,13 +45,18 @@ def check_weights(w: Any) -> arguments.Operand:
     return weights
 
 
-def ending_for(x: Form, w: Form, options: arguments.Settings) -> Ending:
+def ending_for(x: OperandType, w: OperandType, options: arguments.Settings) -> Epilogue:
     wanted: DType = by_name(x.type) if options.out_dtype is None else options.out_dtype
-    return Ending(choose_dtype(x, w, 1, None, wanted, False))
+    return Epilogue(choose_dtype(x, w, 1, None, wanted, False))
 
 
 def check_job(
-    x: Any, w_shape: Shape, w: Form, row_experts: Any, offsets: Any, options: arguments.Settings
+    x: Any,
+    w_shape: Shape,
+    w: OperandType,
+    row_experts: Any,
+    offsets: Any,
+    options: arguments.Settings,
 ) -> Job:
     array = floats(x, "x")
     experts, n, k = w_shape
@@ -59,7 +64,7 @@ def check_job(
         raise ValueError(f"x must have shape [M,{k}] for w of shape {w_shape}, not {array.shape}")
     check_size((len(array), max(n, k)), 4, "the result")
     routing = route(row_experts, offsets, len(array), experts)
-    ending = ending_for(form_of(array), w, options)
-    a, b = (reduced_form(form, options.compute) for form in (form_of(array), w))
-    need = arguments.need(a, b, options, ending)
-    return Job(routing.gather(array), len(array), routing, need, ending, options.compute)
+    epilogue = ending_for(type_of(array), w, options)
+    a, b = (type_after_compute(form, options.compute) for form in (type_of(array), w))
+    need = arguments.need(a, b, options, epilogue)
+    return Job(routing.gather(array), len(array), routing, need, epilogue, options.compute)

@@ -7,17 +7,17 @@ from typing import Any
 
 from npumat._devices.device import Device
 from npumat._devices.first_use import check_backward, check_experts
-from npumat._devices.guard import Resident
+from npumat._devices.guard import WeightHandle
 from npumat._dtypes import Array, name_of
-from npumat._lowering.operand_types import Form
+from npumat._lowering.operand_types import OperandType
 from npumat._ops.grouped.job import Job
 from npumat._ops.grouped.routing import Routing
 from npumat.backend import Backend
 
 
-def is_native(job: Job, w: Form) -> bool:
+def is_native(job: Job, w: OperandType) -> bool:
     """Whether a backend's own grouped product could serve: one type throughout."""
-    return job.compute is None and name_of(job.x.dtype) == name_of(job.ending.dtype) == w.type
+    return job.compute is None and name_of(job.x.dtype) == name_of(job.epilogue.dtype) == w.type
 
 
 def used_experts(w: Any, routing: Routing) -> Array:
@@ -25,7 +25,7 @@ def used_experts(w: Any, routing: Routing) -> Array:
     return used
 
 
-def load_experts(device: Device, w: Any, strategy: str, keep: bool) -> Resident | None:
+def load_experts(device: Device, w: Any, strategy: str, keep: bool) -> WeightHandle | None:
     return device._guard.load(partial(device._backend.load_experts, w, strategy, keep=keep))
 
 

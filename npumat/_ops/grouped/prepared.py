@@ -7,7 +7,7 @@ from typing import Any
 
 from npumat import _arguments as arguments
 from npumat._devices.device import Device
-from npumat._devices.guard import Resident
+from npumat._devices.guard import WeightHandle
 from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array
 from npumat._engine.prepared_weight import KeptProduct, close_all, keep_all
@@ -15,8 +15,8 @@ from npumat._engine.weight import public
 from npumat._errors import UnsupportedError
 from npumat._ffi.handles import Closing
 from npumat._lowering.batches import Shape, matrices, stack
-from npumat._lowering.operand_types import Form
-from npumat._lowering.precision import reduced_form
+from npumat._lowering.operand_types import OperandType
+from npumat._lowering.precision import type_after_compute
 from npumat._ops.grouped.forward import by_expert
 from npumat._ops.grouped.job import FLOATS, Job, check_job, check_weights, ending_for
 from npumat._ops.grouped.native import has_experts, is_native, load_experts
@@ -42,7 +42,11 @@ class PreparedGrouped(Closing):
     __module__ = "npumat"
 
     def __init__(
-        self, w: Any, options: arguments.Settings, device: DeviceLike, given: Form | None = None
+        self,
+        w: Any,
+        options: arguments.Settings,
+        device: DeviceLike,
+        given: OperandType | None = None,
     ) -> None:
         choice = parse(device)
         weights = check_weights(w)
@@ -50,16 +54,18 @@ class PreparedGrouped(Closing):
         self._request = device if device is None or isinstance(device, str) else choice
         matrix, right = arguments.right(weights, options, "w")
         self._given, self._form = given or right.given, right.form
-        likely_x = self._given if self._given.type in FLOATS else Form("float16")
-        ending = ending_for(likely_x, self._given, options)
-        need = arguments.need(reduced_form(likely_x, options.compute), right.form, options, ending)
-        self._native: Resident | None = None
+        likely_x = self._given if self._given.type in FLOATS else OperandType("float16")
+        epilogue = ending_for(likely_x, self._given, options)
+        need = arguments.need(
+            type_after_compute(likely_x, options.compute), right.form, options, epilogue
+        )
+        self._native: WeightHandle | None = None
         self._products: Sequence[KeptProduct] = ()
         self._closed = False
 
         def place(found: Device) -> Device:
             next(found._sound_routes(need))
-            alike = options.compute is None and ending.dtype.name == self._given.type
+            alike = options.compute is None and epilogue.dtype.name == self._given.type
             if alike and has_experts(found, matrix, options.strategy):
                 self._native = load_experts(found, matrix, options.strategy, True)
             if self._native is None:

@@ -5,7 +5,7 @@ from emu._cpu import blas, products
 from npumat import _kernels
 from npumat._dtypes import by_name
 from npumat._kernels.loader import native
-from npumat._quant import Rows, decode_rows
+from npumat._quant import QuantizedRows, decode_rows
 from tests.npumat.kernels.test_elementwise import FLOATS, VIEWS
 
 # Each side of every tile, step and block; the last has more groups than a window.
@@ -57,11 +57,11 @@ def quantized(format, n, k, group=32, scale_type="float16", zeros=True):
     shape = (n, -(-k // group))
     if format.startswith("mx"):
         data &= 0x3F if "fp6" in format else 0xBF if "fp8" in format else 0xFF  # finite
-        return Rows(format, data, rng.integers(120, 130, shape, np.uint8), None, k, 32)
+        return QuantizedRows(format, data, rng.integers(120, 130, shape, np.uint8), None, k, 32)
     scales = rng.uniform(-2, 2, shape).astype(by_name(scale_type))
     limit = 8 if four else 128
     zero_points = rng.integers(-limit, limit, shape, np.int8) if zeros else None
-    return Rows(format, data, scales, zero_points, k, group)
+    return QuantizedRows(format, data, scales, zero_points, k, group)
 
 
 @rig
@@ -146,7 +146,7 @@ def test_every_mx_code_has_its_value(isa, format, scale):
     for k in (1, 32):
         data = np.zeros((count, (k + 1) // 2 if count == 16 else k), np.uint8)
         data[:, 0] = np.arange(count)
-        b = Rows(format, data, np.full((count, 1), scale, np.uint8), None, k, 32)
+        b = QuantizedRows(format, data, np.full((count, 1), scale, np.uint8), None, k, 32)
         for m in (1, 21):
             found = multiply(products.quantized_product, np.ones((m, k), np.float32), b, count)
             np.testing.assert_array_equal(found[-1], decode_rows(b)[:, 0])
@@ -170,7 +170,7 @@ def test_huge_activations_by_tiny_scales_do_not_overflow(isa, format, m):
 
 def test_the_padding_of_a_ragged_group_cannot_overflow(isa):
     data, scales = np.full((1, 3), 100, np.uint8), np.full((1, 1), 3e38, np.float32)
-    b = Rows("int8", data, scales, np.full((1, 1), 100, np.int8), 3, 3)
+    b = QuantizedRows("int8", data, scales, np.full((1, 1), 100, np.int8), 3, 3)
     assert multiply(products.quantized_product, np.ones((1, 3), np.float32), b, 1) == 0
 
 

@@ -198,7 +198,7 @@ def test_any_shape_in_any_size_of_buffer(program, shape, largest, layout, group_
 
 
 def test_a_weight_of_over_4_gib_is_planned_in_panels():
-    plan = tiling.plan(PROGRAMS[0], 16384, 200_001, 0, tiling.LARGEST_BUFFER)
+    plan = tiling.tile_matrix(PROGRAMS[0], 16384, 200_001, 0, tiling.LARGEST_BUFFER)
     assert plan.nbytes > 6 * 10**9
     assert sum(panel.stop - panel.start for panel in plan.panels) == 200_001
     assert plan.panel_bytes(plan.columns) <= 2**30
@@ -209,7 +209,7 @@ def test_a_weight_of_over_4_gib_is_planned_in_panels():
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
 @pytest.mark.parametrize(("k", "n"), [(4096, 4096), (16384, 200_001), (100, 10**7), (10**6, 999)])
 def test_no_launch_is_long_enough_for_the_system_to_reset_the_gpu(program, k, n):
-    plan = tiling.plan(program, k, n, 1, tiling.LARGEST_BUFFER)
+    plan = tiling.tile_matrix(program, k, n, 1, tiling.LARGEST_BUFFER)
     rows = plan.rows_at_once(tiling.WORKSPACE)
     assert rows * k * plan.columns <= (2**38 if program.width else 2**34)
     assert rows >= 1024 or (k, n) != (4096, 4096)

@@ -9,9 +9,9 @@ def chatter(value):
     return value
 
 
-def two_then(ending):
+def two_then(epilogue):
     yield from (1, 2)
-    {"abort": os.abort, "hang": lambda: time.sleep(600), "raise": lambda: {}["x"]}[ending]()
+    {"abort": os.abort, "hang": lambda: time.sleep(600), "raise": lambda: {}["x"]}[epilogue]()
 
 
 def test_printing_does_not_disturb_the_answer():

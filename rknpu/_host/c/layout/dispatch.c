@@ -1,4 +1,4 @@
-/* Runs lanes of blocking C calls at once. rknpu/_host/dispatch.py describes the steps.
+/* Runs queues of blocking C calls at once. rknpu/_host/dispatch.py describes the steps.
  *
  * These threads sleep in the NPU's driver, so their number follows its cores and not the CPU's:
  * that is why they are not the pool's. */
@@ -9,8 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_LANES = 8, MAX_ARGUMENTS = 3 };
-static const char CAPSULE[] = "npumat.crew";
+enum { MAX_QUEUES = 8, MAX_ARGUMENTS = 3 };
+static const char CAPSULE[] = "rknpu.dispatcher";
 
 typedef struct {
     uintptr_t function; /* 0 to unpack */
@@ -25,17 +25,17 @@ typedef struct {
     uintptr_t failed;
     int status;
     double seconds;
-} lane;
+} queue;
 
 typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t work, done;
-    pthread_t threads[MAX_LANES];
-    int started, dismissed;
+    pthread_t threads[MAX_QUEUES];
+    int started, stopping;
     pid_t pid;
-    lane *lanes;
+    queue *queues;
     int count, taken, finished;
-} crew;
+} dispatcher;
 
 static double now(void) {
     struct timespec time;
@@ -50,7 +50,7 @@ static int call(const step *s) {
     return ((int (*)(uintptr_t, uintptr_t, uintptr_t))s->function)(x[0], x[1], x[2]);
 }
 
-static void run_lane(lane *l) {
+static void run_queue(queue *l) {
     for (const step *s = l->steps; s < l->steps + l->count && !l->status; s++)
         if (s->function) {
             l->status = call(s);
@@ -63,59 +63,59 @@ static void run_lane(lane *l) {
 }
 
 /* Called and left with the lock held. */
-static void take_lanes(crew *c) {
+static void take_queues(dispatcher *c) {
     while (c->taken < c->count) {
-        lane *mine = c->lanes + c->taken++;
+        queue *mine = c->queues + c->taken++;
         pthread_mutex_unlock(&c->lock);
-        run_lane(mine);
+        run_queue(mine);
         pthread_mutex_lock(&c->lock);
         if (++c->finished == c->count) pthread_cond_signal(&c->done);
     }
 }
 
-static void *help(void *context) {
-    crew *c = context;
+static void *work(void *context) {
+    dispatcher *c = context;
     pthread_mutex_lock(&c->lock);
-    for (take_lanes(c); !c->dismissed; take_lanes(c)) pthread_cond_wait(&c->work, &c->lock);
+    for (take_queues(c); !c->stopping; take_queues(c)) pthread_cond_wait(&c->work, &c->lock);
     pthread_mutex_unlock(&c->lock);
     return NULL;
 }
 
-/* Helpers leave asynchronous signals to Python's threads, so that none interrupts a run. */
-static void hire(crew *c, int wanted) {
+/* Workers leave asynchronous signals to Python's threads, so that none interrupts a run. */
+static void start_workers(dispatcher *c, int wanted) {
     sigset_t blocked, before;
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_BLOCK, &blocked, &before);
-    while (c->started < wanted && !pthread_create(c->threads + c->started, NULL, help, c))
+    while (c->started < wanted && !pthread_create(c->threads + c->started, NULL, work, c))
         c->started++;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void run_lanes(crew *c, lane *lanes, int count) {
+static void run_queues(dispatcher *c, queue *queues, int count) {
     if (count < 2 || c->pid != getpid()) {
-        for (int i = 0; i < count; i++) run_lane(lanes + i);
+        for (int i = 0; i < count; i++) run_queue(queues + i);
         return;
     }
-    if (c->started < count - 1) hire(c, count - 1);
+    if (c->started < count - 1) start_workers(c, count - 1);
     pthread_mutex_lock(&c->lock);
-    c->lanes = lanes, c->count = count, c->taken = 1, c->finished = 0;
+    c->queues = queues, c->count = count, c->taken = 1, c->finished = 0;
     pthread_mutex_unlock(&c->lock);
     pthread_cond_broadcast(&c->work);
-    run_lane(lanes);
+    run_queue(queues);
     pthread_mutex_lock(&c->lock);
     c->finished++;
-    take_lanes(c);
+    take_queues(c);
     while (c->finished < count) pthread_cond_wait(&c->done, &c->lock);
     pthread_mutex_unlock(&c->lock);
 }
 
-static void dismiss(PyObject *capsule) {
-    crew *c = PyCapsule_GetPointer(capsule, CAPSULE);
+static void destroy(PyObject *capsule) {
+    dispatcher *c = PyCapsule_GetPointer(capsule, CAPSULE);
     if (c->pid == getpid()) { /* a forked child has none of the threads */
         pthread_mutex_lock(&c->lock);
-        c->dismissed = 1;
+        c->stopping = 1;
         pthread_cond_broadcast(&c->work);
         pthread_mutex_unlock(&c->lock);
         for (int i = 0; i < c->started; i++) pthread_join(c->threads[i], NULL);
@@ -123,12 +123,12 @@ static void dismiss(PyObject *capsule) {
     free(c);
 }
 
-PyObject *py_crew(PyObject *self, PyObject *args) {
-    crew *c = malloc(sizeof *c);
+PyObject *py_dispatcher(PyObject *self, PyObject *args) {
+    dispatcher *c = malloc(sizeof *c);
     if (!c) return PyErr_NoMemory();
-    *c = (crew){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER,
+    *c = (dispatcher){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER,
                 .pid = getpid()};
-    PyObject *capsule = PyCapsule_New(c, CAPSULE, dismiss);
+    PyObject *capsule = PyCapsule_New(c, CAPSULE, destroy);
     if (!capsule) free(c);
     return capsule;
 }
@@ -156,8 +156,8 @@ static int read_step(step *s, PyObject *tuple, const nm_array *out, int add, int
     return require(s->function != 0, "a call has no function");
 }
 
-static int read_lane(lane *l, PyObject *list, const nm_array *out, int add, int is_float) {
-    if (!require(PyList_Check(list), "a lane must be a list")) return 0;
+static int read_queue(queue *l, PyObject *list, const nm_array *out, int add, int is_float) {
+    if (!require(PyList_Check(list), "a queue must be a list")) return 0;
     l->count = PyList_GET_SIZE(list);
     if (!(l->steps = PyMem_Calloc(l->count, sizeof(step)))) return PyErr_NoMemory() != NULL;
     for (Py_ssize_t i = 0; i < l->count; i++)
@@ -165,9 +165,9 @@ static int read_lane(lane *l, PyObject *list, const nm_array *out, int add, int 
     return 1;
 }
 
-static PyObject *outcome(const lane *lanes, int count) {
-    lane worst = {0};
-    for (const lane *l = lanes; l < lanes + count; l++) {
+static PyObject *outcome(const queue *queues, int count) {
+    queue worst = {0};
+    for (const queue *l = queues; l < queues + count; l++) {
         if (l->status) worst.failed = l->failed, worst.status = l->status;
         worst.seconds = NM_MAX(worst.seconds, l->seconds);
     }
@@ -177,24 +177,24 @@ static PyObject *outcome(const lane *lanes, int count) {
 PyObject *py_run(PyObject *self, PyObject *args) {
     PyObject *capsule, *lists, *result = NULL;
     nm_array out = {0};
-    lane lanes[MAX_LANES] = {{0}};
+    queue queues[MAX_QUEUES] = {{0}};
     int add, is_float;
-    crew *c;
+    dispatcher *c;
     if (PyArg_ParseTuple(args, "OO!O&pp", &capsule, &PyList_Type, &lists, nm_output, &out, &add,
                          &is_float) &&
         (c = PyCapsule_GetPointer(capsule, CAPSULE)) &&
-        require(PyList_GET_SIZE(lists) <= MAX_LANES, "there are too many lanes")) {
+        require(PyList_GET_SIZE(lists) <= MAX_QUEUES, "there are too many queues")) {
         int count = PyList_GET_SIZE(lists), i = 0;
-        while (i < count && read_lane(lanes + i, PyList_GET_ITEM(lists, i), &out, add, is_float))
+        while (i < count && read_queue(queues + i, PyList_GET_ITEM(lists, i), &out, add, is_float))
             i++;
         if (i == count) {
             Py_BEGIN_ALLOW_THREADS
-            run_lanes(c, lanes, count);
+            run_queues(c, queues, count);
             Py_END_ALLOW_THREADS
-            result = outcome(lanes, count);
+            result = outcome(queues, count);
         }
     }
-    for (int i = 0; i < MAX_LANES; i++) PyMem_Free(lanes[i].steps);
+    for (int i = 0; i < MAX_QUEUES; i++) PyMem_Free(queues[i].steps);
     nm_release(&out);
     return result;
 }

@@ -22,7 +22,7 @@ NM_HIDDEN void unpack(const unpacking *job);
 NM_HIDDEN PyObject *py_pack_a(PyObject *self, PyObject *args);
 NM_HIDDEN PyObject *py_pack_b(PyObject *self, PyObject *args);
 NM_HIDDEN PyObject *py_unpack_c(PyObject *self, PyObject *args);
-NM_HIDDEN PyObject *py_crew(PyObject *self, PyObject *args);
+NM_HIDDEN PyObject *py_dispatcher(PyObject *self, PyObject *args);
 NM_HIDDEN PyObject *py_run(PyObject *self, PyObject *args);
 
 static inline int require(int holds, const char *message) {

@@ -4,7 +4,7 @@ static PyMethodDef methods[] = {
     {"pack_a", py_pack_a, METH_VARARGS, NULL},
     {"pack_b", py_pack_b, METH_VARARGS, NULL},
     {"unpack_c", py_unpack_c, METH_VARARGS, NULL},
-    {"crew", py_crew, METH_NOARGS, NULL},
+    {"dispatcher", py_dispatcher, METH_NOARGS, NULL},
     {"run", py_run, METH_VARARGS, NULL},
     {0},
 };
