@@ -5,11 +5,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import npumat
+
 VENDORS = ("rknpu", "levelzero", "ascend")
 PACKAGES = ("npumat", *VENDORS, "emu")
 ROOF = ("npumat._cli", "npumat.__main__", "npumat._pytest", "npumat.torch", "npumat.dask")
 #: The packages of the virtual runtimes, and the vendor that each stands in for.
 VIRTUAL = {"emu._rknn": "rknpu", "emu._ze": "levelzero", "emu._cann": "ascend"}
+#: All that a vendor may take from npumat, besides the names that it exports.
+SHARED = tuple(f"npumat.{name}" for name in ("backend", "_ffi", "_dtypes", "_arrays", "_kernels"))
 DECLARATIONS = ("HEADER", "get_ffi")
 
 
@@ -26,6 +30,9 @@ def breach(module: str, imported: str) -> str | None:
         return None
     if within(imported, *ROOF):
         return "nothing imports the roof"
+    if source in VENDORS and target == "npumat":
+        exported = imported.removeprefix("npumat.") in ("npumat", "__version__", *npumat.__all__)
+        return None if exported or within(imported, *SHARED) else "that is not in the contract"
     if target in (source, "npumat"):
         return None
     if source != "emu":

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import re
 import weakref
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from npumat._errors import DeviceError, UnavailableError
-from npumat._ffi.library import Library, declarations, ffi_for
+from npumat import DeviceError, UnavailableError
+from npumat._ffi.fork import Origin
+from npumat._ffi.library import Library, declarations, ffi_for, invoke
 
 HEADER = "acl.h"
 STUB_REMEDY = (
@@ -28,7 +28,7 @@ _HINTS = {
     561112: _NO_KERNELS,
 }
 # The process that initialised each library.
-_started: weakref.WeakKeyDictionary[Library, int] = weakref.WeakKeyDictionary()
+_started: weakref.WeakKeyDictionary[Library, Origin] = weakref.WeakKeyDictionary()
 
 
 def get_ffi() -> Any:
@@ -37,12 +37,12 @@ def get_ffi() -> Any:
 
 def call(lib: Library, function: str, *arguments: Any) -> None:
     """Call a function that returns a status."""
-    check(lib, function, getattr(lib, function)(*arguments))
+    check(lib, function, invoke(lib, function, *arguments))
 
 
 def make(lib: Library, function: str, *arguments: Any) -> Any:
     """Call a function that returns a pointer, which is NULL on failure."""
-    pointer = getattr(lib, function)(*arguments)
+    pointer = invoke(lib, function, *arguments)
     if not pointer:
         raise DeviceError(function, None, _recent_message(lib) or "it returned NULL")
     return pointer
@@ -56,7 +56,7 @@ def check(lib: Library, function: str, code: int) -> None:
 
 def _recent_message(lib: Library) -> str:
     """This thread's error text. Reading clears it."""
-    return text(lib, lib.aclGetRecentErrMsg())
+    return text(lib, invoke(lib, "aclGetRecentErrMsg"))
 
 
 def text(lib: Library, pointer: Any) -> str:
@@ -72,15 +72,15 @@ def _code_names() -> dict[int, str]:
 def start(lib: Library) -> int:
     """Initialise CANN unless somebody has, and count its devices. It is never finalised."""
     if lib not in _started:
-        code = lib.aclInit(lib.ffi.NULL)
+        code = invoke(lib, "aclInit", lib.ffi.NULL)
         if code == lib.ACL_ERROR_COMPILING_STUB_MODE:
             raise UnavailableError(f"{lib.path} is a stub for linking; {STUB_REMEDY}")
         if code == lib.ACL_ERROR_REPEAT_INITIALIZE:
             _recent_message(lib)  # or it would be reported with the next real error
         else:
             check(lib, "aclInit", code)
-        _started[lib] = os.getpid()
-    if _started[lib] != os.getpid():
+        _started[lib] = Origin()
+    if _started[lib].inherited:
         raise UnavailableError(
             "CANN was started before this process was forked, and cannot be used in it; "
             "use the 'spawn' start method"

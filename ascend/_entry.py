@@ -10,8 +10,9 @@ from typing import Any
 from ascend._capi import cann_version, make, start, text
 from ascend._chips import Chip, chip_named
 from ascend._loading import load
-from npumat._errors import DeviceError, UnavailableError
-from npumat._ffi.handles import whole_number
+from npumat import DeviceError, UnavailableError
+from npumat._arrays import check_options, whole_number
+from npumat._ffi.fork import NoFork
 from npumat._ffi.library import Library, MissingSymbolError
 from npumat.backend import Backend
 
@@ -20,15 +21,14 @@ _FIRST_MX_RELEASE = 9
 
 def open_backend(target: str | None, *, library: Library | None = None, **options: Any) -> Backend:
     memory_limit = options.pop("memory_limit", None)
-    if options:
-        raise TypeError(f"ascend has no option {', '.join(options)}; it takes memory_limit")
+    check_options("ascend", options, "memory_limit")
     if memory_limit is not None:
         whole_number(memory_limit, "memory_limit", least=1)
     if target is not None and not target.isdecimal():
         raise ValueError(f"an Ascend device is ascend or ascend:N, not ascend:{target}")
     lib = library or load()
-    from ascend._backend import AscendBackend
-
+    with NoFork():
+        from ascend._backend import AscendBackend
     with _as_absence():
         _, chip, facts = _identify(lib)
         _require_operators(lib, chip)

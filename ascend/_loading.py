@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from ascend._capi import HEADER, STUB_REMEDY, get_ffi
-from npumat._errors import UnavailableError
+from npumat import UnavailableError
 from npumat._ffi.library import Library, MissingSymbolError, SharedObject
 
 _ROOTS = ("/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from emu._faults import Faults
 from emu._runtime import Runtime
+from npumat._ffi.fork import NoFork, import_module
 from npumat.backend import Backend
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ _PACKAGES = {
     **dict.fromkeys(("ascend910b4", "ascend950"), "emu._cann"),
 }
 CHIPS = tuple(_PACKAGES)
+_runtimes: WeakKeyDictionary[Backend, Runtime] = WeakKeyDictionary()
 
 
 def runtime(chip: str, faults: Faults | None = None, **options: Any) -> Runtime:
@@ -37,23 +39,22 @@ def vendor_of(chip: str) -> str:
 
 def runtime_of(device: Device) -> Runtime:
     """The virtual runtime under an `emu:CHIP` device."""
-    found: Runtime | None = getattr(device._backend, "_virtual_runtime", None)
-    if found is None:
+    if not device.name.startswith("emu:"):
         raise ValueError(f"device must be an emulated chip such as emu:rk3588, not {device.name}")
-    return found
+    return _runtimes[device._connection.backend]
 
 
 def open_backend(target: str | None, **options: Any) -> Backend:
     if target is None:
-        from emu._cpu.backend import CpuBackend
-
+        with NoFork():
+            from emu._cpu.backend import CpuBackend
         return CpuBackend(**options)
     virtual = options.pop("runtime", None) or runtime(target)
     if not isinstance(virtual, Runtime) or virtual.chip != target:
         raise ValueError(f"runtime must come from emu.runtime({target!r})")
     backend: Backend = import_module(_PACKAGES[target]).open_backend(virtual, **options)
     backend.emulated = True
-    vars(backend)["_virtual_runtime"] = virtual
+    _runtimes[backend] = virtual
     return backend
 
 

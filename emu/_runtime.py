@@ -16,8 +16,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from emu._cpu.virtual_product import product
 from emu._faults import Faults
 from npumat._dtypes import Array
+from npumat._ffi.fork import NoFork, after_fork
 from npumat._ffi.library import Library, prototypes
 
 TRACE_LENGTH = 10_000
@@ -69,7 +71,8 @@ class Runtime(ABC):
         self._lock = threading.RLock()
         self._callbacks: dict[str, Any] = {}
         self.lib = Library(ffi, self.header, f"virtual {chip}", self._address_of)
-        _register(self)
+        with NoFork():
+            _runtimes.add(self)
 
     @abstractmethod
     def live(self) -> dict[str, int]:
@@ -98,8 +101,6 @@ class Runtime(ABC):
 
     def _product(self, a: Array, b: Array, out: Array | None = None) -> Array:
         """The float32 or int32 sums of `a @ b`, under the faults that change numbers."""
-        from emu._cpu.virtual_product import product
-
         if self.faults.flush_subnormals:
             a, b = _flushed(a), _flushed(b)
         c = product(a, b, out)
@@ -201,18 +202,12 @@ def _flushed(x: Array) -> Array:
 
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
-_watching_forks = False
-
-
-def _register(runtime: Runtime) -> None:
-    global _watching_forks
-    if not _watching_forks and hasattr(os, "register_at_fork"):
-        _watching_forks = True
-        os.register_at_fork(after_in_child=_unlock)
-    _runtimes.add(runtime)
 
 
 def _unlock() -> None:
     """A thread that held a runtime's lock at the fork does not exist in the child."""
     for runtime in _runtimes:
         runtime._lock = threading.RLock()
+
+
+after_fork(_unlock)

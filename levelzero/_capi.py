@@ -7,8 +7,8 @@ import sys
 from functools import cache
 from typing import Any
 
-from npumat._errors import DeviceError, UnavailableError
-from npumat._ffi.library import Library, SharedObject, constant, ffi_for, find
+from npumat import DeviceError, UnavailableError
+from npumat._ffi.library import Library, SharedObject, constant, ffi_for, find, invoke
 
 HEADER = "ze_api.h"
 VARIABLE = "NPUMAT_ZE_LIBRARY"
@@ -60,7 +60,7 @@ def check(function: str, code: int, detail: str = "") -> None:
 
 
 def call(lib: Library, function: str, *arguments: Any) -> None:
-    check(function, getattr(lib, function)(*arguments))
+    check(function, invoke(lib, function, *arguments))
 
 
 def is_lacking(code: int) -> bool:

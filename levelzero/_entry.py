@@ -8,6 +8,7 @@ from typing import Any
 
 from levelzero._probe.discovery import available, find_gpu, resolve
 from levelzero._records import DeviceInfo
+from npumat._ffi.fork import NoFork
 from npumat._ffi.library import Library
 from npumat.backend import Backend
 
@@ -18,8 +19,8 @@ def open_backend(target: str | None, *, library: Library | None = None, **option
     lib = resolve(library)
     gpu = find_gpu(lib, int(target or 0))
 
-    from levelzero._backend import LevelZeroBackend
-
+    with NoFork():
+        from levelzero._backend import LevelZeroBackend
     return LevelZeroBackend(lib, gpu, **options)
 
 

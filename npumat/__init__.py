@@ -1,9 +1,9 @@
 """Matrix multiplication from NumPy on Rockchip NPUs, Intel GPUs and Ascend NPUs."""
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from npumat._errors import DeviceError, Error, UnavailableError, UnsupportedError
+from npumat._ffi.fork import import_module as _import_module
 
 if _TYPE_CHECKING:
     from npumat._checkpoint import load, save

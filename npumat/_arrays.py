@@ -1,10 +1,13 @@
-"""Takes arrays from anywhere, and hands on aligned ndarrays in this machine's byte order."""
+"""Takes arrays and numbers from callers. Arrays become aligned, in this machine's byte order."""
 
 from __future__ import annotations
 
 import math
+import operator
 import os
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -14,6 +17,7 @@ from npumat._dtypes import Array, DType, by_name, integer_range, is_float, name_
 
 #: An array of up to this size is taken to fit.
 SMALL_BYTES = 2**26
+_DEEPEST = 64  # NumPy's limit on axes
 
 
 def as_array(x: Any, name: str) -> Array:
@@ -38,7 +42,7 @@ def _foreign(x: Any, name: str) -> Array:
     if torch is not None and isinstance(x, torch.Tensor):
         return _from_torch(torch, x, name)
     masked = sys.modules.get("numpy.ma")
-    if masked is not None and masked.is_masked(x):
+    if masked is not None and _has_masked(masked, x, _DEEPEST):
         raise TypeError(f"{name} has masked elements; choose their value with {name}.filled()")
     try:
         if isinstance(x, bytes):
@@ -50,6 +54,17 @@ def _foreign(x: Any, name: str) -> Array:
         raise ValueError(f"{name} is not a regular array: {error}") from None
     except (TypeError, BufferError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be read as an array: {error}") from None
+
+
+def _has_masked(masked: Any, x: Any, depth: int) -> bool:
+    """Whether `x`, or anything in its nested lists, has a mask that np.asarray would drop."""
+    if not isinstance(x, (list, tuple)):
+        return bool(masked.is_masked(x))
+    if not any(issubclass(kind, (list, tuple, masked.MaskedArray)) for kind in set(map(type, x))):
+        return False
+    if not depth:  # a list that holds itself, say
+        raise ValueError(f"an array may have at most {_DEEPEST} axes")
+    return any(_has_masked(masked, item, depth - 1) for item in x)
 
 
 def _from_torch(torch: Any, tensor: Any, name: str) -> Array:
@@ -88,3 +103,32 @@ def _machine_bytes() -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):
         return sys.maxsize
+
+
+def expect(value: Any, kind: type, name: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
+
+
+def as_integer(value: Any, name: str) -> int:
+    if not isinstance(value, (bool, np.bool_)):
+        with suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def whole_number(value: Any, name: str, least: int = 0, most: int = 2**63 - 1) -> int:
+    number = as_integer(value, name)
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+    return number
+
+
+def check_options(backend: str, unknown: Iterable[str], known: str) -> None:
+    """Refuse the options of `npumat.device` that a backend does not have."""
+    if unknown:
+        raise TypeError(f"{backend} has no option {', '.join(unknown)}; it takes {known}")
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -3,12 +3,34 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from npumat._ffi.fork import import_module
+
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 DType: TypeAlias = "np.dtype[Any]"
+
+
+class FloatLimits(NamedTuple):
+    significant_bits: int
+    largest: float
+    smallest_subnormal: float
+
+
+_FLOAT_LIMITS = {
+    "float16": FloatLimits(11, 65504.0, 2.0**-24),
+    "bfloat16": FloatLimits(8, 2.0**128 - 2.0**120, 2.0**-133),
+    "float32": FloatLimits(24, 2.0**128 - 2.0**104, 2.0**-149),
+}
+
+
+def float_limits(name: str) -> FloatLimits:
+    if name in _FLOAT_LIMITS:
+        return _FLOAT_LIMITS[name]
+    info = import_module("ml_dtypes").finfo(by_name(name))
+    return FloatLimits(info.nmant + 1, float(info.max), float(info.smallest_subnormal))
 
 
 @cache
@@ -17,9 +39,7 @@ def by_name(name: str) -> DType:
     try:
         return np.dtype(name)
     except TypeError:
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, name, name))
+        return np.dtype(getattr(import_module("ml_dtypes"), name, name))
 
 
 @cache

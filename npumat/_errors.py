@@ -37,3 +37,17 @@ class DeviceError(Error):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.function, self.code, self._detail)
+
+
+class OpeningError(UnavailableError, DeviceError):
+    """A C call failed while a device was being opened. Callers may catch either kind."""
+
+    def __init__(self, error: DeviceError) -> None:
+        DeviceError.__init__(self, error.function, error.code, error._detail)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnavailableError, self.args
+
+
+class AbsentError(UnsupportedError):
+    """A backend lacks an optional operation, so that there is no use in asking again."""

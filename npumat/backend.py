@@ -1,9 +1,11 @@
-"""What a vendor implements: a list of primitive products, and a way to load a weight for one.
+"""What a device's backend implements: a list of primitive products, and loading B for one of them.
 
-Argument checks, batches, bias, scales, decoding and rounding all happen above this interface.
+Argument checks, bias, scales, decoding and rounding all happen above this interface. Each optional
+method has a fallback that is built on `load`.
 
 A backend that is not `thread_safe` is entered by one thread at a time, never re-entered from a
-finaliser, never entered in a forked child or after `close`, and never interrupted by Ctrl-C.
+finaliser, never entered in a forked child or after `close`, and never interrupted by a Python
+signal handler.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from npumat._errors import UnsupportedError
 if TYPE_CHECKING:
     from npumat._dtypes import Array
 
-__all__ = ["Backend", "Experts", "Mode", "Weight"]
+__all__ = ["Backend", "Experts", "Mode", "QuantizedRows", "Weight"]
 
 
 class Mode(NamedTuple):
@@ -47,8 +49,42 @@ class Mode(NamedTuple):
         return f"{self.a} x {self.b} -> {self.c}" + (f" ({self.variant})" if self.variant else "")
 
 
+class QuantizedRows(NamedTuple):
+    """How a quantised array is stored: values [..., R, K], with the summed axis last.
+
+    `array.rows(axis)` gives it, and `from_rows` makes an array of it. Never write to its arrays.
+    """
+
+    #: Such as "int4" or "mxfp8_e4m3".
+    format: str
+    #: uint8 [..., R, bytes], contiguous along a row. Affine codes are two's complement. Four-bit
+    #: formats have two codes a byte, the even index in the low nibble; the others have one.
+    data: Array
+    #: [..., R, groups]. Affine: float16, bfloat16 or float32. MX: E8M0 bytes, as uint8.
+    scales: Array
+    #: int8, shaped like `scales`, or None if symmetric. A value is (code - zero point) * scale.
+    zero_points: Array | None
+    #: K.
+    length: int
+    #: Elements to a group, K when there is one group. The last group may be ragged.
+    group_size: int
+    #: int32 [K], the group of each element, where that is not k // group_size (GPTQ's g_idx).
+    group_index: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:-1], self.length)
+
+    def select(self, index: Any) -> QuantizedRows:
+        """The rows that a NumPy index over the axes before K picks."""
+        zero_points = None if self.zero_points is None else self.zero_points[index]
+        return QuantizedRows(
+            self.format, self.data[index], self.scales[index], zero_points, *self[4:]
+        )
+
+
 class Weight(ABC):
-    """A matrix B, resident on a device."""
+    """A matrix B, or a batch of them, resident on a device."""
 
     #: The memory that it occupies.
     nbytes: int
@@ -88,8 +124,11 @@ class Backend(ABC):
     #: Whether software stands in for hardware.
     emulated: bool = False
     #: Whether it holds no C handles and may be entered at any time, in a forked child too.
-    #: Such a backend and its weights are dropped rather than closed.
+    #: Such a backend, and the weights that it keeps, are dropped rather than closed.
     thread_safe: bool = False
+    #: Whether `load` without `keep` costs nothing. If so, a product with very few columns is
+    #: handed over as its transpose, so that the large operand is B.
+    reads_in_place: bool = False
     #: The (M, K, N) of the products that check a mode at first use: enough to reach each kernel.
     check_shapes: Sequence[tuple[int, int, int]] = ((3, 64, 24),)
 
@@ -108,6 +147,13 @@ class Backend(ABC):
 
     def check(self, mode: Mode, b: Any) -> None:  # noqa: B027
         """Raise UnsupportedError, without touching the device, if `load` cannot take this `b`."""
+
+    def load_batch(self, mode: Mode, b: Any, *, keep: bool) -> Weight | None:
+        """As `load`, for `b` [..., K, N]; or None to have its matrices loaded one by one.
+
+        The weight's `multiply` gets `a` [..., M, K] and `out` [..., M, N], with b's leading axes.
+        """
+        return None
 
     def load_experts(self, w: Array, strategy: str, *, keep: bool) -> Experts | None:
         """A native grouped product for float `w` and an x of the same type, or None for `load`."""

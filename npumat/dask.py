@@ -14,11 +14,10 @@ import numpy as np
 import npumat
 from npumat import _arguments as arguments
 from npumat._dtypes import Array
-from npumat._engine.weight import public
+from npumat._engine.plan import check_columns, plan
 from npumat._ffi.handles import Closing
-from npumat._lowering.batches import flatten, take
-from npumat._lowering.operand_types import Matrix, shape_of
-from npumat._ops.matmul import deliver
+from npumat._lowering.batches import reshape_rows, take
+from npumat._lowering.operand_types import Matrix, as_public, snapshot
 
 try:
     import distributed
@@ -59,7 +58,7 @@ def prepare(
     """
     if split not in ("columns", "rows"):
         raise ValueError(f'split must be "columns" or "rows", not {split!r}')
-    options = arguments.settings(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
+    options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
     return Distributed(b, client or distributed.default_client(), split, options, device)
 
 
@@ -72,20 +71,18 @@ class Distributed(Closing):
     __array_ufunc__ = None
 
     def __init__(
-        self, b: Any, client: Any, split: str, options: arguments.Settings, device: Any
+        self, b: Any, client: Any, split: str, options: arguments.Options, device: Any
     ) -> None:
-        self._integers = arguments.wants_integers(options, None)
-        weight = arguments.operand(b, "b", transposed=True, integers=self._integers)
-        if len(weight.shape) != 2:
-            raise ValueError(f"b must be a matrix, not of shape {weight.shape}")
-        if options.bias is not None and options.bias.ndim > 1:
-            raise ValueError(f"bias must be a scalar or a vector, not {options.bias.shape}")
-        arguments.check_columns(weight.shape, options, "b")
-        self.shape = weight.shape
+        self._integers, bias = arguments.wants_integers(options.types), options.types.bias
+        matrix, self._given, self.shape = arguments.operand(b, "b", True, self._integers)
+        if len(self.shape) != 2:
+            raise ValueError(f"b must be a matrix, not of shape {self.shape}")
+        if bias is not None and len(bias.shape) > 1:
+            raise ValueError(f"bias must be a scalar or a vector, not {bias.shape}")
+        check_columns(self.shape, options.types)
         self._client, self._options, self._device = client, options, device
-        self._form, self._by_rows = weight.form, split == "rows"
-        matrix = weight.matrix
-        self._matrix: Matrix | None = matrix.copy() if isinstance(matrix, np.ndarray) else matrix
+        self._by_rows = split == "rows"
+        self._matrix: Matrix | None = snapshot(matrix)
         self._lock = threading.Lock()
         count, n = len(self._workers()), self.shape[1]
         self._columns = [slice(0, n)] * count if self._by_rows else _shares(n, count)
@@ -104,16 +101,16 @@ class Distributed(Closing):
         return [holder for holder in self._holders if holder]
 
     def __call__(self, a: Any) -> Array:
-        left = arguments.operand(a, "a", integers=self._integers)
-        shape, epilogue = arguments.check_result(left, self.shape, self._form, self._options, None)
-        rows = flatten(left.matrix)
-        m = shape_of(rows)[0]
+        a, a_type, a_shape = arguments.operand(a, "a", False, self._integers)
+        call = plan(a_type, a_shape, self._given, self.shape, self._options.types, None)
+        m = math.prod(a_shape[:-1])
+        rows = reshape_rows(a, (m,))
         jobs = list(self._jobs(m))
-        results = self._run([(part, public(take(rows, block))) for part, block in jobs])
-        out = np.empty((m, self.shape[1]), epilogue.dtype)
+        results = self._run([(part, as_public(take(rows, block))) for part, block in jobs])
+        out = np.empty((m, self.shape[1]), call.signature.dtype)
         for (part, block), result in zip(jobs, results, strict=True):
             out[block, self._columns[part]] = result
-        return deliver(out.reshape(shape), None)
+        return arguments.deliver(out.reshape(call.shape), None)
 
     def __rmatmul__(self, a: Any) -> Array:
         return self(a)
@@ -164,7 +161,7 @@ class Distributed(Closing):
         for part in unplaced:
             holders[part] = holder = min(workers, key=holders.count)
             columns = self._columns[part]
-            share = public(take(matrix, columns)).T
+            share = as_public(take(matrix, columns)).T
             tasks.append((holder, self._names[part], share, self._keywords(columns)))
         for part, done in zip(unplaced, self._gather(_prepare, tasks), strict=True):
             holders[part] = holders[part] if done else None
@@ -176,7 +173,7 @@ class Distributed(Closing):
             wide = isinstance(value, np.ndarray) and value.shape == self.shape[1:]
             return value[columns] if wide else value
 
-        return {k: cut(v) for k, v in self._options._asdict().items()} | {"device": self._device}
+        return {k: cut(v) for k, v in self._options.keywords().items()} | {"device": self._device}
 
     def _workers(self) -> list[str]:
         if not self._client.nthreads():

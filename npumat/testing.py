@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from npumat._arguments import Operand, operand
+from npumat._arguments import operand
 from npumat._arrays import as_array
 from npumat._dtypes import Array, integer_range
-from npumat._lowering.operand_types import sum_type, type_of
-from npumat._lowering.precision import reduce
+from npumat._lowering.operand_types import Matrix, sum_type, type_of
+from npumat._lowering.precision import apply_compute, type_after_compute
 from npumat._quant import decode_rows
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 __all__ = ["assert_product"]
 
@@ -38,10 +38,14 @@ def assert_product(
     """
     __tracebackhide__ = True
     got = as_array(result, "result")
-    left, right = operand(a, "a"), operand(b, "b", transposed=True)
-    left = left._replace(matrix=reduce(left.matrix, compute, "a"))
-    right = right._replace(matrix=reduce(right.matrix, compute, "b"))
-    sums = sum_type(left.form, right.form)
+    integers = got.dtype.kind in "iu"
+    left, a_type, _ = operand(a, "a", False, integers)
+    right, b_type, _ = operand(b, "b", True, integers)
+    sums = sum_type(type_after_compute(a_type, compute), type_after_compute(b_type, compute))
+    left, right = (
+        apply_compute(left, a_type, compute, "a"),
+        apply_compute(right, b_type, compute, "b"),
+    )
     exact = integer_range(got.dtype.name) and integer_range(sums)
     wide = "int64" if exact else "complex128" if sums.startswith("complex") else "float64"
     x, y = _values(left, wide), _values(right, wide)
@@ -68,22 +72,18 @@ def assert_product(
         )
 
 
-def _values(x: Operand, wide: str) -> Array:
-    matrix = (
-        decode_rows(x.matrix, np.dtype("float64"))
-        if isinstance(x.matrix, QuantizedRows)
-        else x.matrix
-    )
-    return matrix.astype(wide).reshape(matrix.shape[-len(x.shape) :])
+def _values(x: Matrix, wide: str) -> Array:
+    values = decode_rows(x, np.dtype("float64")) if isinstance(x, QuantizedRows) else x
+    return values.astype(wide)
 
 
-def _decoding(x: Operand, compute: str | None, is_weight: bool) -> float:
+def _decoding(x: Matrix, compute: str | None, is_weight: bool) -> float:
     """The relative error that dequantising may add."""
-    if not isinstance(x.matrix, QuantizedRows):
+    if not isinstance(x, QuantizedRows):
         return 0.0
     error = 2.0**-10 if compute == "float16" else 2.0**-21
-    if is_weight and type_of(x.matrix).affine:
-        error += _ROUNDING[x.matrix.scales.dtype.name][0]
+    if is_weight and type_of(x).affine:
+        error += _ROUNDING[x.scales.dtype.name][0]
     return error
 
 

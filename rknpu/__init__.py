@@ -6,8 +6,9 @@ that are known to crash or do nothing. For plain products use `npumat.matmul(a, 
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from npumat._ffi.fork import import_module
 
 if TYPE_CHECKING:
     from rknpu._capi import load

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npumat import DeviceError
 from npumat._dtypes import Array
-from npumat._errors import DeviceError
 from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library
-from rknpu import _library_lock
 from rknpu._capi import check, failure
+from rknpu._library_lock import LOCK
 
 NORMAL, NATIVE, TRANSPOSED = 0, 1, 2
 PER_LAYER, PER_CHANNEL, PER_GROUP = 0, 2, 4
@@ -52,7 +52,7 @@ class Calls:
         self.has_flags = hasattr(lib, "rknn_create_mem2")
         names = ("rknn_matmul_create_dynamic_shape", "rknn_matmul_create_dyn_shape")
         self.create_dynamic = next((name for name in names if hasattr(lib, name)), None)
-        self.lock = _library_lock.library_lock()
+        self.lock = LOCK
 
     def address(self, pointer: Any) -> int:
         return int(self.ffi.cast("uintptr_t", pointer))

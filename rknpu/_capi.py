@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from npumat._errors import DeviceError
+from npumat import DeviceError
 from npumat._ffi.library import Library, ffi_for, find
 
 HEADER = "rknn_matmul_api.h"

@@ -6,8 +6,9 @@ import os
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from npumat._errors import DeviceError, UnavailableError
-from npumat._ffi.handles import Handle, whole_number
+from npumat import DeviceError, UnavailableError
+from npumat._arrays import whole_number
+from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library
 from rknpu import _system
 from rknpu._calls import NATIVE, Calls, Info, Shape

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
-from npumat._errors import DeviceError
-from npumat._ffi.handles import whole_number
+from npumat import DeviceError
+from npumat._arrays import check_options, whole_number
+from npumat._ffi.fork import NoFork
 from npumat._ffi.library import Library
 from rknpu._chips import Chip
 from rknpu._discovery import connect
@@ -30,17 +31,13 @@ def open_backend(
 ) -> Backend:
     if target is not None:
         raise ValueError(f"a board has one rknpu, not rknpu:{target}; choose cores with cores=")
-    if unknown:
-        raise TypeError(
-            f"rknpu has no option {', '.join(unknown)}; "
-            "its options are cores, iommu_domain, memory_limit and chip"
-        )
+    check_options("rknpu", unknown, "cores, iommu_domain, memory_limit and chip")
     if memory_limit is not None:
         memory_limit = whole_number(memory_limit, "memory_limit", _LEAST_MEMORY)
     npu = connect(library, chip, iommu_domain)
     try:
-        from rknpu._backend import RknpuBackend
-
+        with NoFork():
+            from rknpu._backend import RknpuBackend
         return RknpuBackend(npu, _cores(cores, npu.chip), memory_limit)
     except BaseException:
         with suppress(DeviceError):

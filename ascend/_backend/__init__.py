@@ -12,7 +12,7 @@ from ascend._backend.card import Card
 from ascend._backend.cross import cross
 from ascend._backend.matrix_diag import matrix_diag
 from ascend._backend.modes import modes_of
-from ascend._backend.quantized import Int4Weight, MXWeight
+from ascend._backend.quantized import MX_TYPES, Int4Weight, MXWeight
 from ascend._backend.weights import CardWeight, FloatWeight, Int8Weight
 from ascend._capi import call
 from ascend._chips import Chip
@@ -94,7 +94,7 @@ def _saturation_is_on(lib: Library) -> bool:
 
 
 def _weight_class(mode: Mode) -> type[CardWeight]:
-    if mode.b.startswith("mx"):
+    if mode.b in MX_TYPES:
         return MXWeight
     if mode.b == "affine_int4":
         return Int4Weight

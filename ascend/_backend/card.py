@@ -14,16 +14,14 @@ from ascend._objects.context import Context, OverLimitError
 from ascend._objects.executors import Executor
 from ascend._objects.memory import Buffer, Tensor, layout
 from ascend._objects.streams import Stream
-from npumat._dtypes import Array, name_of
-from npumat._errors import UnsupportedError
+from npumat import UnsupportedError
+from npumat._dtypes import Array, float_limits, is_float, name_of
 from npumat._ffi.library import Library
 
 #: Rows go to the card in blocks of about this many bytes, operands and results together.
 BLOCK_BYTES = 2**26
 #: A staging buffer or workspace above this is freed after the call that needed it.
 CACHED_BYTES = 2**28
-
-_LARGEST = {"float16": 65504.0, "bfloat16": 2.0**128 - 2.0**120, "float32": 2.0**128 - 2.0**104}
 
 
 class Card:
@@ -109,7 +107,8 @@ class Card:
         return Tensor(buffer, shape or array.shape, dtype or array.dtype)
 
     def _refuse_saturated(self, array: Array, what: str) -> None:
-        largest = _LARGEST.get(name_of(array.dtype)) if self.saturates else None
+        name = name_of(array.dtype)
+        largest = float_limits(name).largest if self.saturates and is_float(name) else None
         if largest and not (np.abs(array.astype(np.float32, copy=False)) < largest).all():
             raise UnsupportedError(f"it runs in saturation mode, and cannot handle {what}")
 

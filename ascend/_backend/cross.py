@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ascend._backend.card import Card
+from npumat import UnsupportedError
 from npumat._dtypes import Array, by_name, name_of
-from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
 
 # The type on the card. Narrow types are widened, because the operation's page does not say how it

@@ -11,8 +11,8 @@ from ascend._backend.card import Card
 from ascend._capi import call, make
 from ascend._objects.memory import Tensor, acl_type, layout
 from ascend._objects.streams import Stream
+from npumat import UnsupportedError
 from npumat._dtypes import Array, by_name
-from npumat._errors import UnsupportedError
 from npumat._ffi.library import Library, MissingSymbolError
 
 # The operator only moves elements, so any type of the right size carries the bits: bfloat16 too.

@@ -9,14 +9,13 @@ import numpy as np
 from ascend._backend.card import Card
 from ascend._backend.weights import CardWeight
 from ascend._objects.memory import Tensor
+from npumat import AffineArray, MXArray, UnsupportedError
+from npumat._arrays import round_up
 from npumat._dtypes import Array, by_name, name_of
-from npumat._errors import UnsupportedError
-from npumat._kernels.elementwise import convert
-from npumat._quant import from_rows
-from npumat._quant.rows import QuantizedRows
-from npumat.backend import Mode
+from npumat._kernels.elementwise import convert, padded
+from npumat.backend import Mode, QuantizedRows
 
-_MX_TYPES = {
+MX_TYPES = {
     "mxfp8_e4m3": "float8_e4m3fn",
     "mxfp8_e5m2": "float8_e5m2",
     "mxfp4_e2m1": "float4_e2m1fn",
@@ -37,7 +36,7 @@ class Int4Weight(CardWeight):
 
     @classmethod
     def check(cls, card: Card, mode: Mode, b: Any) -> None:
-        rows = b._rows_along(0)
+        rows = b.rows(0)
         if rows.group_index is not None:
             reason = "groups that g_idx scatters"
         elif rows.group_size < rows.length and rows.group_size % 32:
@@ -51,7 +50,7 @@ class Int4Weight(CardWeight):
         raise UnsupportedError(f"{mode.variant} cannot take {reason}")
 
     def _load(self, b: Any) -> None:
-        rows = b._rows_along(0)
+        rows = b.rows(0)
         self._format, self._group_size = rows.format, rows.group_size
         self._scale_type = rows.scales.dtype
         self._b = [self._tile(n, rows.select(n)) for n in self._tiles(self._shape[1])]
@@ -59,12 +58,12 @@ class Int4Weight(CardWeight):
     def _tile(self, columns: slice, rows: QuantizedRows) -> _Int4Tile:
         dtype = by_name(self._mode.a)
         # N must be even; whole 32-bit words are what torch_npu sends.
-        width = _round_up(len(rows.data), 8)
+        width = round_up(len(rows.data), 8)
 
         def across(values: Array) -> Tensor:
-            return self._place(_padded(convert(values, dtype).T, values.shape[1], width))
+            return self._place(padded(convert(values, dtype).T, values.shape[1], width))
 
-        codes = _transposed_nibbles(_padded(rows.data, width, rows.data.shape[1]))[: rows.length]
+        codes = _transposed_nibbles(padded(rows.data, width, rows.data.shape[1]))[: rows.length]
         return _Int4Tile(
             columns,
             self._place(codes, (rows.length, width), "int4"),
@@ -73,7 +72,7 @@ class Int4Weight(CardWeight):
         )
 
     def _tiles(self, length: int) -> list[slice]:
-        tiles = super()._tiles(_round_up(length, 8))
+        tiles = super()._tiles(round_up(length, 8))
         return [slice(tile.start, min(tile.stop, length)) for tile in tiles]
 
     def _multiply(self, a: Array, out: Array) -> None:
@@ -82,14 +81,14 @@ class Int4Weight(CardWeight):
         for rows in self._blocks(len(a)):
             x = card.stage("a", a[rows])
             for columns, *weight in self._b:
-                y = card.result((x.shape[0], _round_up(out[rows, columns].shape[1], 8)), out.dtype)
+                y = card.result((x.shape[0], round_up(out[rows, columns].shape[1], 8)), out.dtype)
                 card.run(self._operation, x, *weight, None, None, None, group, y)
                 card.fetch(y, out[rows, columns])
 
     def read(self) -> Any:
         k, n = self._shape
         packed = np.hstack([_bytes(tile.codes, tile.codes.shape[1] // 2) for tile in self._b])
-        data = _transposed_nibbles(_padded(packed, _round_up(k, 2), packed.shape[1]))[:n]
+        data = _transposed_nibbles(padded(packed, round_up(k, 2), packed.shape[1]))[:n]
 
         def joined(tensors: list[Tensor], dtype: Any) -> Array:
             values = np.hstack([tensor.numpy() for tensor in tensors]).T[:n]
@@ -98,7 +97,7 @@ class Int4Weight(CardWeight):
         offsets = [tile.offsets for tile in self._b if tile.offsets is not None]
         zero_points = (-joined(offsets, np.int16)).astype(np.int8) if offsets else None
         scales = joined([tile.scales for tile in self._b], self._scale_type)
-        return from_rows(
+        return AffineArray.from_rows(
             QuantizedRows(self._format, data, scales, zero_points, k, self._group_size)
         ).T
 
@@ -132,13 +131,13 @@ class MXWeight(CardWeight):
     """
 
     def _load(self, b: Any) -> None:
-        rows = b._rows_along(0)
+        rows = b.rows(0)
         is_nan = rows.scales == _NAN_SCALE
         self._nan_blocks, self._nan_columns = np.nonzero(is_nan), np.flatnonzero(is_nan.any(axis=1))
         self._codes, self._scales = (self._place(*part) for part in _mx_parts(rows))
 
     def _multiply(self, a: Any, out: Array) -> None:
-        card, whole = self._card, a._rows_along(1)
+        card, whole = self._card, a.rows(1)
         for rows in self._blocks(len(out)):
             codes, scales = _mx_parts(whole.select(rows))
             x, x_scales = card.stage("a", *codes), card.stage("other", *scales)
@@ -154,39 +153,28 @@ class MXWeight(CardWeight):
         data = _bytes(self._codes, self._codes.shape[1] // per_byte)[:, : -(-k // per_byte)]
         scales = _bytes(self._scales, 2 * self._scales.shape[1])[:, : -(-k // 32)]
         scales[self._nan_blocks] = _NAN_SCALE
-        return from_rows(QuantizedRows(self._mode.b, data.copy(), scales.copy(), None, k, 32)).T
+        rows = QuantizedRows(self._mode.b, data.copy(), scales.copy(), None, k, 32)
+        return MXArray.from_rows(rows).T
 
 
 def _mx_parts(rows: QuantizedRows) -> list[tuple[Array, tuple[int, ...], str]]:
     """The bytes, shape and type of the codes and of the scales. Padding is zero in both."""
-    count, k = len(rows.data), _round_up(rows.length, 64)
+    count, k = len(rows.data), round_up(rows.length, 64)
     per_byte = _codes_per_byte(rows.format)
-    codes = _padded(rows.data, count, k // per_byte)
+    codes = padded(rows.data, count, k // per_byte)
     if rows.length % per_byte:
         codes = codes.copy()
         codes[:, rows.length // 2] &= 15
     scales = np.where(rows.scales == _NAN_SCALE, np.uint8(0), rows.scales)
     return [
-        (codes, (count, k), _MX_TYPES[rows.format]),
-        (_padded(scales, count, k // 32), (count, k // 64, 2), "float8_e8m0fnu"),
+        (codes, (count, k), MX_TYPES[rows.format]),
+        (padded(scales, count, k // 32), (count, k // 64, 2), "float8_e8m0fnu"),
     ]
 
 
 def _codes_per_byte(format: str) -> int:
-    return 2 if format.startswith("mxfp4") else 1
+    return 2 if MX_TYPES[format] == "float4_e2m1fn" else 1
 
 
 def _bytes(tensor: Tensor, row_bytes: int) -> Array:
     return tensor.buffer.read(np.empty((tensor.shape[0], row_bytes), np.uint8))
-
-
-def _padded(matrix: Array, rows: int, columns: int) -> Array:
-    if matrix.shape == (rows, columns):
-        return matrix
-    out = np.zeros((rows, columns), matrix.dtype)
-    out[: matrix.shape[0], : matrix.shape[1]] = matrix
-    return out
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step

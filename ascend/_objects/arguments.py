@@ -15,7 +15,7 @@ import numpy as np
 from ascend._capi import HEADER, call, make
 from ascend._objects.context import Session
 from ascend._objects.memory import Tensor, acl_type, layout
-from npumat._ffi.handles import expect
+from npumat._arrays import expect
 from npumat._ffi.library import Library, prototypes
 
 # The header's `const` does not tell outputs from inputs, but its names do.

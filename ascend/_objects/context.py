@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,9 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ascend._capi import call, check, start
 from ascend._loading import load
-from npumat._errors import DeviceError, UnavailableError, UnsupportedError
-from npumat._ffi.handles import Closing, Handle, expect, whole_number
-from npumat._ffi.library import Library
+from npumat import DeviceError, UnavailableError, UnsupportedError
+from npumat._arrays import expect, whole_number
+from npumat._ffi.handles import Closing, Handle
+from npumat._ffi.library import Library, invoke
+from npumat._ffi.log import log
 
 if TYPE_CHECKING:
     from ascend._objects.streams import Queue
@@ -175,9 +176,9 @@ def _relinquish(session: Session) -> None:
 def _thread_context(lib: Library) -> Any:
     """This thread's context, or NULL."""
     found = lib.ffi.new("aclrtContext *")
-    code = lib.aclrtGetCurrentContext(found)
+    code = invoke(lib, "aclrtGetCurrentContext", found)
     if code == lib.ACL_ERROR_RT_CONTEXT_NULL:
-        lib.aclGetRecentErrMsg()
+        invoke(lib, "aclGetRecentErrMsg")
         return lib.ffi.NULL
     check(lib, "aclrtGetCurrentContext", code)
     return found[0]
@@ -189,7 +190,7 @@ def _restore(lib: Library, previous: Any, ours: Any) -> None:
         try:
             _twice(partial(call, lib, "aclrtSetCurrentContext", previous))
         except DeviceError as error:
-            logging.getLogger("npumat").warning("the thread's context was not restored: %s", error)
+            log("warning", "the thread's context was not restored: %s", error)
 
 
 def _twice(attempt: Callable[[], T]) -> T:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from ascend._capi import call
 from ascend._objects.arguments import Arguments, GroupList, parameters
 from ascend._objects.context import Context, Session
-from npumat._errors import DeviceError
-from npumat._ffi.handles import Closing, expect
+from npumat import DeviceError
+from npumat._arrays import expect
+from npumat._ffi.handles import Closing
 from npumat._ffi.library import Library
 
 _WORKS_IN_FIRST_PHASE = "aclnnConvertWeightToINT4Pack"

@@ -13,8 +13,9 @@ import numpy as np
 
 from ascend._capi import call
 from ascend._objects.context import Context
+from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array, as_dtype, by_name, name_of
-from npumat._ffi.handles import Closing, expect, whole_number
+from npumat._ffi.handles import Closing
 from npumat._ffi.library import Library
 
 #: By the name that NumPy or ml_dtypes gives a type: its aclDataType and its bits.

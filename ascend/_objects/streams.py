@@ -13,8 +13,9 @@ from ascend._objects.arguments import Arguments
 from ascend._objects.context import Context, Session
 from ascend._objects.executors import Executor
 from ascend._objects.memory import Buffer
-from npumat._errors import DeviceError
-from npumat._ffi.handles import Closing, expect
+from npumat import DeviceError
+from npumat._arrays import expect
+from npumat._ffi.handles import Closing
 
 
 class Stream(Closing):

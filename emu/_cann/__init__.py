@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any
 
 from emu._faults import Faults
 from emu._runtime import Runtime
+from npumat._ffi.fork import NoFork, import_module
 from npumat.backend import Backend
 
 
@@ -14,8 +14,8 @@ def create_runtime(
     chip: str, faults: Faults | None = None, *, soc: str | None = None, devices: int = 1
 ) -> Runtime:
     """`soc`, a name as from aclrtGetSocName, makes it another chip; `devices` counts cards."""
-    from emu._cann._library import VirtualCann
-
+    with NoFork():
+        from emu._cann._library import VirtualCann
     return VirtualCann(chip, faults, soc, devices)
 
 

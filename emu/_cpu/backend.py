@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from emu._cpu import blas, products, reference, weights
+from emu._cpu.batches import batch_product
+from emu._cpu.cross import cross
+from emu._cpu.matrix_diag import matrix_diag
 from npumat import _kernels
 from npumat._dtypes import Array
+from npumat._quant.formats import BY_OPERAND
 from npumat.backend import Backend, Mode, Weight
 
 _DENSE = ("float32", "float16", "bfloat16")
-_QUANTIZED = (
-    "affine_int4",
-    "affine_int8",
-    "mxfp8_e4m3",
-    "mxfp8_e5m2",
-    "mxfp6_e2m3",
-    "mxfp6_e3m2",
-    "mxfp4_e2m1",
-    "mxint8",
-)
 
 
 def _table() -> dict[Mode, weights.Product]:
@@ -34,7 +29,7 @@ def _table() -> dict[Mode, weights.Product]:
     ):
         for b in _DENSE:
             table[Mode("float32", b, "float32", strategies, variant)] = source.dense_product
-        for b in _QUANTIZED:
+        for b in BY_OPERAND:
             table[Mode("float32", b, "float32", strategies, variant)] = source.quantized_product
         table[Mode("int8", "int8", "int32", strategies, variant)] = source.dense_product
         table[Mode("int8", "int4", "int32", strategies, variant)] = source.nibble_product
@@ -55,6 +50,7 @@ _MODES = tuple(_PRODUCTS)
 class CpuBackend(Backend):
     emulated = True
     thread_safe = True
+    reads_in_place = True
     check_shapes = ((3, 64, 24), (33, 96, 24))  # the kernels for few rows, and for many
 
     def __init__(self, **options: Any) -> None:
@@ -74,16 +70,22 @@ class CpuBackend(Backend):
             return weights.Nibbles(product, b)
         return weights.Dense(_PRODUCTS[mode._replace(b="int8")], b, keep)
 
-    def cross(self, a: Array, b: Array) -> Array:
-        from emu._cpu.cross import cross
+    def load_batch(self, mode: Mode, b: Any, *, keep: bool) -> Weight | None:
+        if "auto" not in mode.strategies or (keep and mode.b == "int4"):
+            return None
+        product = partial(
+            batch_product, _PRODUCTS[mode._replace(b="int8") if mode.b == "int4" else mode]
+        )
+        if isinstance(b, np.ndarray):
+            return weights.Dense(product, b, keep)
+        return weights.Quantized(product, b, keep) if b.rows(-2).group_index is None else None
 
+    def cross(self, a: Array, b: Array) -> Array:
         return cross(a, b)
 
     def matrix_diag(
         self, x: Array, k: tuple[int, int], shape: tuple[int, int], padding: Array, align: str
     ) -> Array:
-        from emu._cpu.matrix_diag import matrix_diag
-
         return matrix_diag(x, k, shape, padding, align)
 
     def describe(self) -> dict[str, Any]:

@@ -20,14 +20,14 @@ _LARGEST_PANEL = 2**21
 
 
 def blas_product(a: Array, b: Array, out: Array) -> None:
-    """out = a @ b.T, in a type that BLAS has."""
+    """out = a @ b.T, in a type that BLAS has, for matrices or batches."""
     with np.errstate(all="ignore"):
-        np.matmul(_for_blas(a), _for_blas(b).T, out=out)
+        np.matmul(_for_blas(a), _for_blas(b).swapaxes(-1, -2), out=out)
 
 
 def _for_blas(x: Array) -> Array:
     """`x`, copied if its strides would send NumPy to its slow loop."""
-    (rows, columns), (down, across), size = x.shape, x.strides, x.itemsize
+    (rows, columns), (down, across), size = x.shape[-2:], x.strides[-2:], x.itemsize
     fits = (across == size and down >= columns * size) or (down == size and across >= rows * size)
     return x if fits else np.ascontiguousarray(x)
 
@@ -69,7 +69,7 @@ def _panels(
 
 def int64_product(a: Array, b: Array, out: Array) -> None:
     """out = a @ b.T exactly, as float64 products of digits short enough to lose nothing."""
-    room = 53 - a.shape[1].bit_length()
+    room = 53 - a.shape[-1].bit_length()
     a_bits, b_bits = _bits(a), _bits(b)
     a_width = min(a_bits, max(room // 2, room - b_bits))
     b_width = room - a_width
@@ -78,7 +78,7 @@ def int64_product(a: Array, b: Array, out: Array) -> None:
     for b_shift, y in _digits(b, b_bits, b_width):
         for a_shift, x in a_digits:
             if a_shift + b_shift < 64:  # parts may wrap; their sum fits
-                out += (x @ y.T).astype(np.int64) << (a_shift + b_shift)
+                out += (x @ y.swapaxes(-1, -2)).astype(np.int64) << (a_shift + b_shift)
 
 
 def _bits(x: Array) -> int:

@@ -16,7 +16,9 @@ from npumat._dtypes import Array, name_of
 from npumat._kernels.elementwise import contiguous_rows, convert
 from npumat._kernels.loader import native
 from npumat._quant import decode_rows
-from npumat._quant.rows import QuantizedRows
+from npumat._quant.formats import FORMATS
+from npumat._quant.packing import unpack
+from npumat.backend import QuantizedRows
 
 _ANY = sys.maxsize
 #: The most rows of A that the kernels take, for floats and for integers. BLAS takes more.
@@ -87,7 +89,7 @@ def quantized_product(a: Array, b: QuantizedRows, out: Array) -> None:
     """B is affine or MX. Each weight is its float32 value, as `decode_rows` gives it."""
     kernels = _kernels_for(len(a), integer=False)
     if kernels is not None and _kernels_read(b):
-        name = b.format if b.format.startswith("mx") else f"affine_{b.format}"
+        name = FORMATS[b.format].operand
         factors = (b.scales, name_of(b.scales.dtype), b.zero_points, b.group_size)
         kernels.multiply_rows(name, contiguous_rows(a), contiguous_rows(b.data), out, *factors)
         return
@@ -101,25 +103,10 @@ def _kernels_read(b: QuantizedRows) -> bool:
 
 
 def nibble_product(a: Array, b: Array, out: Array) -> None:
-    """A is int8, and B is int4 as `pack_nibbles` gives it."""
+    """A is int8, and B is int4 as `pack_codes` gives it."""
     m, k = a.shape
     kernels = _kernels_for(m, integer=True)
     if kernels is not None:
         kernels.multiply_rows("int4", contiguous_rows(a), b, out)
         return
-    blas.integer_product(a, lambda rows, panel: np.copyto(panel, unpack_nibbles(b[rows], k)), out)
-
-
-def pack_nibbles(codes: Array) -> Array:
-    """int8 [N,K] that holds -8 to 7, as uint8 with the even index in the low nibble."""
-    codes = codes.view(np.uint8)
-    packed: Array = np.bitwise_and(codes[:, ::2], 15, order="C")
-    packed[:, : codes.shape[1] // 2] |= codes[:, 1::2] << 4
-    return packed
-
-
-def unpack_nibbles(packed: Array, k: int) -> Array:
-    codes = np.empty((len(packed), 2 * packed.shape[1]), np.int8)
-    codes[:, ::2] = (packed << 4).view(np.int8) >> 4
-    codes[:, 1::2] = packed.view(np.int8) >> 4
-    return codes[:, :k]
+    blas.integer_product(a, lambda rows, panel: np.copyto(panel, unpack(b[rows], "int4", k)), out)

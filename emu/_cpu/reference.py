@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from emu._cpu import blas
-from emu._cpu.products import unpack_nibbles
 from npumat._dtypes import Array
 from npumat._quant.decode import _values
-from npumat._quant.rows import QuantizedRows
+from npumat._quant.packing import unpack
+from npumat.backend import QuantizedRows
 
 _TILE = 32
 
@@ -21,7 +21,7 @@ def dense_product(a: Array, b: Array, out: Array) -> None:
 
 def nibble_product(a: Array, b: Array, out: Array) -> None:
     k = a.shape[1]
-    blas.integer_product(a, lambda rows, panel: np.copyto(panel, unpack_nibbles(b[rows], k)), out)
+    blas.integer_product(a, lambda rows, panel: np.copyto(panel, unpack(b[rows], "int4", k)), out)
 
 
 def quantized_product(a: Array, b: QuantizedRows, out: Array) -> None:

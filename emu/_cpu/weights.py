@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from emu._cpu import products
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert
-from npumat._quant import from_rows
-from npumat._quant.rows import QuantizedRows
-from npumat.backend import Weight
+from npumat._quant import wrap_rows
+from npumat._quant.packing import pack_codes, unpack
+from npumat.backend import QuantizedRows, Weight
 
 #: (a [M,K], b [N,K], out [M,N])
 Product = Callable[[Array, Any, Array], None]
@@ -22,7 +21,7 @@ _SMALL_BYTES = 4096
 
 
 def snapshot(x: Array) -> Array:
-    """A C-contiguous copy of a matrix, on a cache line so that no vector load straddles two."""
+    """A C-contiguous copy, on a cache line so that no vector load straddles two."""
     if x.nbytes < _SMALL_BYTES:
         return x.copy()
     memory = np.empty(x.nbytes + _CACHE_LINE, np.uint8)
@@ -33,14 +32,15 @@ def snapshot(x: Array) -> Array:
 class Dense(Weight):
     def __init__(self, product: Product, b: Array, keep: bool) -> None:
         self._product = product
-        self._rows = snapshot(b.T) if keep else b.T
+        rows = b.swapaxes(-1, -2)
+        self._rows = snapshot(rows) if keep else rows
         self.nbytes = b.nbytes
 
     def multiply(self, a: Array, out: Array) -> None:
         self._product(a, self._rows, out)
 
     def read(self) -> Array:
-        return self._rows.T
+        return self._rows.swapaxes(-1, -2)
 
 
 class Nibbles(Weight):
@@ -49,21 +49,21 @@ class Nibbles(Weight):
     def __init__(self, product: Product, b: Array) -> None:
         self._product = product
         self._length = len(b)
-        self._data = snapshot(products.pack_nibbles(b.T))
+        self._data = snapshot(pack_codes(b.T, "int4"))
         self.nbytes = self._data.nbytes
 
     def multiply(self, a: Array, out: Array) -> None:
         self._product(a, self._data, out)
 
     def read(self) -> Array:
-        return products.unpack_nibbles(self._data, self._length).T
+        return unpack(self._data, "int4", self._length).T
 
 
 class Quantized(Weight):
     """Affine or MX. Scattered groups (g_idx) are gathered into runs, and A is reordered to suit."""
 
     def __init__(self, product: Product, b: Any, keep: bool) -> None:
-        rows: QuantizedRows = b._rows_along(0)
+        rows: QuantizedRows = b.rows(b.ndim - 2)
         self._product = product
         self._order = _order_of_groups(rows) if keep else None
         if self._order is not None:
@@ -80,7 +80,7 @@ class Quantized(Weight):
         if self._order is not None:
             places = np.argsort(self._order).astype(np.int32)
             rows = _reordered(rows, places)._replace(group_index=places // rows.group_size)
-        return from_rows(rows).T
+        return wrap_rows(rows).T
 
 
 def _order_of_groups(rows: QuantizedRows) -> Array | None:
@@ -95,8 +95,8 @@ def _order_of_groups(rows: QuantizedRows) -> Array | None:
 def _reordered(rows: QuantizedRows, order: Array) -> QuantizedRows:
     if rows.format != "int4":
         return rows._replace(data=rows.data.take(order, axis=1))
-    codes = products.unpack_nibbles(rows.data, rows.length)
-    return rows._replace(data=products.pack_nibbles(codes.take(order, axis=1)))
+    codes = unpack(rows.data, "int4", rows.length)
+    return rows._replace(data=pack_codes(codes.take(order, axis=1), "int4"))
 
 
 def _copied(rows: QuantizedRows) -> QuantizedRows:

@@ -16,7 +16,7 @@ import cffi
 
 from emu._dropin import source
 from emu._rknn.library import VirtualRknn
-from npumat._errors import UnavailableError
+from npumat import UnavailableError
 
 LIBRARY, REDIRECT = "librknnrt.so", "redirect.so"
 

@@ -7,6 +7,7 @@ from typing import Any
 from emu._faults import Faults
 from emu._rknn.library import VirtualRknn
 from emu._runtime import Runtime
+from npumat._ffi.fork import NoFork
 from npumat.backend import Backend
 
 
@@ -15,6 +16,6 @@ def create_runtime(chip: str, faults: Faults | None = None) -> VirtualRknn:
 
 
 def open_backend(runtime: Runtime, **options: Any) -> Backend:
-    from rknpu._entry import open_backend
-
+    with NoFork():
+        from rknpu._entry import open_backend
     return open_backend(None, library=runtime.lib, chip=runtime.chip, **options)

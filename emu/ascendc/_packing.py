@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +21,8 @@ from emu.ascendc._types import (
     flag,
     is_fp4,
 )
+from npumat import MXArray
 from npumat._dtypes import Array
-
-if TYPE_CHECKING:
-    from npumat import MXArray
 
 _ELEMENT_TYPES = {
     "mxfp8_e4m3": "fp8_e4m3fn_t",
@@ -104,11 +102,11 @@ def _lay_out(
 ) -> tuple[Tensor, Tensor]:
     name, k_axis = side.lower(), int(side == "A")
     expect(kind, MatmulTypeWithScale, f"{name}_type")
-    if not str(getattr(x, "format", "")).startswith("mx"):
+    if not isinstance(x, (MXArray, E1M2Array)):
         raise TypeError(f"{name} must be an MXArray or an E1M2Array, not {type(x).__name__}")
     if len(x.shape) != 2 or 0 in x.shape:
         raise ValueError(f"{name} must be a matrix that is not empty, not of shape {x.shape}")
-    if x.axis % 2 != k_axis:
+    if x.axis not in (k_axis, k_axis - 2):
         raise ValueError(f"{name} must have its blocks along K, axis {k_axis}; pass its transpose")
     declared, scale = kind._input, kind._scale
     check_operand(side, declared, scale)

@@ -19,8 +19,8 @@ from levelzero._backend.tiling import (
 )
 from levelzero._backend.weight import GpuWeight
 from levelzero._probe.discovery import Found
-from npumat._errors import DeviceError, UnsupportedError
-from npumat._ffi.handles import whole_number
+from npumat import DeviceError, UnsupportedError
+from npumat._arrays import check_options, whole_number
 from npumat._ffi.library import Library
 from npumat.backend import Backend, Mode, Weight
 
@@ -39,8 +39,7 @@ class LevelZeroBackend(Backend):
         memory_limit: int | None = None,
         **unknown: Any,
     ) -> None:
-        if unknown:
-            raise TypeError(f"levelzero has no option {min(unknown)!r}; it has only memory_limit")
+        check_options("levelzero", unknown, "memory_limit")
         if memory_limit is not None:
             memory_limit = whole_number(memory_limit, "memory_limit", least=1)
         self._limit = memory_limit
@@ -70,7 +69,7 @@ class LevelZeroBackend(Backend):
         reuse = not keep and self._limit is None
         weight = GpuWeight(session, tiled, self._seconds, self._room, self._count, reuse=reuse)
         try:
-            weight.upload(b._rows_along(0) if tiled.groups else b)
+            weight.upload(b.rows(0) if tiled.groups else b)
         except BaseException:
             with suppress(DeviceError):
                 weight.close()
@@ -80,7 +79,7 @@ class LevelZeroBackend(Backend):
     def _tiling(self, mode: Mode, b: Any) -> Tiling:
         program, groups = self._programs[mode], 0
         if program.layout == "int4":
-            rows = b._rows_along(0)
+            rows = b.rows(0)
             groups = -(-rows.length // int4_group(rows))
         return tile_matrix(program, b.shape[0], b.shape[1], groups, self._largest)
 

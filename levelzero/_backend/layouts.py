@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from levelzero._kernels import Program
+from npumat._arrays import round_up
 from npumat._dtypes import Array, by_name
-from npumat._kernels.elementwise import convert
-from npumat._quant.rows import QuantizedRows
+from npumat._kernels.elementwise import convert, padded
+from npumat.backend import QuantizedRows
 
 _STEP_BYTES = 32  # of one row or column, in one DPAS
 _BLOCK_ROWS = 8
@@ -25,10 +26,6 @@ class Packed(NamedTuple):
 
     data: Array
     offsets: tuple[int, ...] = (0,)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def _in_blocks(program: Program) -> bool:
@@ -56,22 +53,13 @@ def _bits(x: Array) -> Array:
     return x.view(f"u{x.itemsize}")
 
 
-def _padded(x: Array, rows: int, columns: int) -> Array:
-    """`x` with zeros below and to the right, and contiguous rows. A copy only if it must be."""
-    if x.shape == (rows, columns) and x.strides[1] == x.itemsize:
-        return x
-    padded = np.zeros((rows, columns), x.dtype)
-    convert(x, x.dtype, padded[: x.shape[0], : x.shape[1]])
-    return padded
-
-
 def pack_a(program: Program, a: Array, target: Array) -> None:
     """Write all of `target`, which is `a_bytes` of uint8."""
     a, (m, k) = _bits(a), a.shape
     pitch = line_bytes(program, k) // a.itemsize
     if _in_blocks(program):
         rows = round_up(m, _BLOCK_ROWS)
-        steps = _padded(a, rows, pitch).view(f"V{_STEP_BYTES}")
+        steps = padded(a, rows, pitch).view(f"V{_STEP_BYTES}")
         blocks = steps.reshape(rows // _BLOCK_ROWS, _BLOCK_ROWS, -1).transpose(0, 2, 1)
         target.view(steps.dtype).reshape(blocks.shape)[...] = blocks
     else:
@@ -91,10 +79,10 @@ def pack_b(program: Program, b: Array) -> Packed:
     columns, depth, to_a_word = round_up(n, width), line_bytes(program, k) // 4, 4 // b.itemsize
     blocks = np.empty((columns // width, depth, width), np.uint32)
     if abs(b.strides[0]) < abs(b.strides[1]):  # K is the fast axis, so the words exist already
-        words = _padded(b.T, columns, depth * to_a_word).view(np.uint32)
+        words = padded(b.T, columns, depth * to_a_word).view(np.uint32)
         blocks[...] = words.reshape(-1, width, depth).transpose(0, 2, 1)
     else:
-        lines = _padded(b, depth * to_a_word, columns).reshape(depth, to_a_word, -1, width)
+        lines = padded(b, depth * to_a_word, columns).reshape(depth, to_a_word, -1, width)
         for i in range(to_a_word):
             blocks.view(b.dtype)[..., i::to_a_word] = lines[:, i].transpose(1, 0, 2)
     return Packed(blocks.reshape(-1).view(np.uint8))
@@ -133,7 +121,7 @@ def pack_int4(rows: QuantizedRows) -> Packed:
     *offsets, size = _int4_offsets(rows.length, n, groups)
     data = np.zeros(size, np.uint8)
     words, scales, zeros = _int4_parts(data, rows.length, n, groups)
-    words[...] = _padded(rows.data, n, 4 * words.shape[1]).view(np.uint32)
+    words[...] = padded(rows.data, n, 4 * words.shape[1]).view(np.uint32)
     scales[...] = rows.scales.astype(np.float32)
     if rows.zero_points is not None:
         zeros[...] = rows.zero_points

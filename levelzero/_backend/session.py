@@ -10,8 +10,8 @@ from levelzero._kernels import Program
 from levelzero._objects.commands import CommandList
 from levelzero._objects.handles import Buffer, Context, Kernel, Module, Owner
 from levelzero._probe.discovery import Found
+from npumat import DeviceError, UnsupportedError
 from npumat._dtypes import Array
-from npumat._errors import DeviceError, UnsupportedError
 from npumat._ffi.library import Library
 
 T = TypeVar("T", bound=Owner)

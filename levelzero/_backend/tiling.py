@@ -4,17 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from levelzero._backend.layouts import (
-    ALIGNMENT,
-    GROUP_MULTIPLE,
-    a_bytes,
-    b_bytes,
-    line_bytes,
-    round_up,
-)
+from levelzero._backend.layouts import ALIGNMENT, GROUP_MULTIPLE, a_bytes, b_bytes, line_bytes
 from levelzero._kernels import Program
-from npumat._errors import UnsupportedError
-from npumat._quant.rows import QuantizedRows
+from npumat import UnsupportedError
+from npumat._arrays import round_up
+from npumat.backend import QuantizedRows
 
 #: No buffer is larger, so neither the driver's 4 GiB limit nor 32-bit indices are ever reached.
 LARGEST_BUFFER = 2**30

@@ -12,10 +12,9 @@ from levelzero._backend import layouts
 from levelzero._backend.session import Session, Workspace
 from levelzero._backend.tiling import Tiling, int4_group
 from levelzero._objects.handles import Buffer
+from npumat import AffineArray
 from npumat._dtypes import Array
-from npumat._quant import from_rows
-from npumat._quant.rows import QuantizedRows
-from npumat.backend import Weight
+from npumat.backend import QuantizedRows, Weight
 
 
 class _Panel(NamedTuple):
@@ -112,7 +111,7 @@ class GpuWeight(Weight):
             for (data, _), panel in zip(parts, self._panels, strict=True):
                 commands.copy(data, panel.memory, data.nbytes)
         if self._like is not None:
-            return from_rows(layouts.unpack_int4(self._like, parts)).T
+            return AffineArray.from_rows(layouts.unpack_int4(self._like, parts)).T
         return np.hstack([layouts.unpack_b(tiling.program, data, tiling.k, n) for data, n in parts])
 
     def _check_open(self) -> None:

@@ -13,10 +13,11 @@ from levelzero._capi import call, check, is_lacking, new_struct
 from levelzero._objects.handles import Buffer, Context, Kernel, Owner, Place, created
 from levelzero._objects.spirv import OTHER, POINTER
 from levelzero._probe.queries import fetch
+from npumat import DeviceError
+from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array
-from npumat._errors import DeviceError
-from npumat._ffi.handles import Handle, expect, whole_number
-from npumat._ffi.library import Library
+from npumat._ffi.handles import Handle
+from npumat._ffi.library import Library, invoke
 
 _FOREVER = 2**64 - 1
 # What a GPU that hangs may still touch. It is left for the end of the process to free.
@@ -38,7 +39,9 @@ class _Pending:
         """Work that has had its time once is only looked at from then on."""
         if self.busy:
             limit = _FOREVER if self.timeout is None else int(self.timeout * 1e9)
-            status = self.lib.zeCommandListHostSynchronize(commands, 0 if self.overdue else limit)
+            status = invoke(
+                self.lib, "zeCommandListHostSynchronize", commands, 0 if self.overdue else limit
+            )
             self.overdue = status == self.lib.ZE_RESULT_NOT_READY
             detail = f"the GPU has not finished within {self.timeout} s" if self.overdue else ""
             check("zeCommandListHostSynchronize", status, detail)
@@ -98,7 +101,7 @@ class CommandList(Owner):
         """A new loader has the function even where its driver has not."""
         lib = self._lib
         self._open(ordinal, lib.ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS)
-        status = lib.zeCommandListHostSynchronize(self._handle.value, _FOREVER)
+        status = invoke(lib, "zeCommandListHostSynchronize", self._handle.value, _FOREVER)
         if status:
             self.close()
         if not is_lacking(status):

@@ -15,9 +15,10 @@ import numpy as np
 from levelzero._capi import call, check, new_struct
 from levelzero._objects.spirv import read_interface
 from levelzero._probe.discovery import Found, find_gpu, resolve
+from npumat import DeviceError
+from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array, as_dtype
-from npumat._errors import DeviceError
-from npumat._ffi.handles import Closing, Handle, expect, whole_number
+from npumat._ffi.handles import Closing, Handle
 from npumat._ffi.library import Library
 
 #: Without a relaxed-limits descriptor and a build flag, kernels go wrong in larger buffers.

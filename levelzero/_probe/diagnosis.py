@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+from npumat._ffi.fork import NoFork
+
 _ROOT = Path("/")
 _DRIVERS = ("libze_intel_gpu.so.1", "libze_intel_gpu_legacy1.so.1")
 _LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/local/lib*")
@@ -100,8 +102,8 @@ def _in_container() -> bool:
 
 
 def _group_name(gid: int) -> str:
-    import grp
-
+    with NoFork():
+        import grp
     try:
         return grp.getgrgid(gid).gr_name
     except KeyError:

@@ -14,8 +14,8 @@ from levelzero._capi import VARIABLE, check, find_loader, load, new_struct
 from levelzero._probe import diagnosis
 from levelzero._probe.queries import fetch, handles, read_device, read_driver
 from levelzero._records import DeviceInfo, DriverInfo
-from npumat._errors import DeviceError, UnavailableError
-from npumat._ffi.handles import forked_message
+from npumat import DeviceError, UnavailableError
+from npumat._ffi.fork import NoFork, Origin
 from npumat._ffi.library import Library, SharedObject
 
 
@@ -28,7 +28,7 @@ class Found(NamedTuple):
 
 
 # The process that initialised each library, and a lock for the loader's own lists of drivers.
-_owners: weakref.WeakKeyDictionary[Library, tuple[int, threading.RLock]] = (
+_owners: weakref.WeakKeyDictionary[Library, tuple[Origin, threading.RLock]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -67,6 +67,11 @@ def _bare_init(loader: SharedObject) -> int:
 
 def discover(lib: Library) -> list[Found]:
     """The devices of every driver that answers, in the order of their npumat names."""
+    with NoFork():  # the loader holds a mutex while it starts its drivers
+        return _discover(lib)
+
+
+def _discover(lib: Library) -> list[Found]:
     found: list[Found] = []
     failures: list[DeviceError] = []
     seen: set[bytes] = set()
@@ -114,9 +119,8 @@ def find_gpu(lib: Library, index: int) -> Found:
 
 def _drivers(lib: Library) -> list[Any]:
     """Both ways to initialise, merged: zeInitDrivers hides old drivers; zeInit is deprecated."""
-    pid, lock = _owners.setdefault(lib, (os.getpid(), threading.RLock()))
-    if pid != os.getpid():
-        raise UnavailableError(forked_message("Level Zero driver"))
+    origin, lock = _owners.setdefault(lib, (Origin(), threading.RLock()))
+    origin.check("Level Zero driver")
     drivers: list[Any] = []
     failures = []
     with lock:

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from npumat._ffi.fork import NoFork
+
 if TYPE_CHECKING:
     from levelzero._records import DotProduct
 
@@ -37,8 +39,8 @@ def element_type(value: Any, argument: str) -> str:
     if value is None:  # which NumPy would take for float64
         raise TypeError(f"{argument} must be a dtype or the name of a type, not None")
     if not isinstance(value, str) or value not in (*INPUTS, *OUTPUTS, *SCALES, *_ALIASES):
-        from npumat._dtypes import as_dtype
-
+        with NoFork():
+            from npumat._dtypes import as_dtype
         try:
             value = as_dtype(value, argument).name
         except TypeError:

@@ -15,7 +15,7 @@ from npumat._checkpoint.json_files import brief, is_count, is_shape, parse_objec
 from npumat._checkpoint.layouts import Recipe
 from npumat._checkpoint.safetensors import TYPE_NAMES, File, Tensor
 from npumat._dtypes import Array, name_of
-from npumat._quant import AffineArray, MXArray, QuantizedArray
+from npumat._quant import AffineArray, MXArray, QuantizedArray, array_class
 from npumat._quant.base import make_rows
 from npumat._quant.checks import as_integers, owned
 from npumat._quant.formats import BLOCK, FORMATS, MX_FORMATS, SCALE_TYPES, group_count, row_bytes
@@ -150,7 +150,8 @@ def _description(fields: Any) -> Description | None:
         return None
     d = Description(*(fields[field] for field in Description._fields))
     typed = (
-        d.format in FORMATS
+        isinstance(d.format, str)
+        and d.format in FORMATS
         and is_shape(d.shape)
         and is_count(d.axis)
         and is_count(d.groups)
@@ -190,5 +191,4 @@ def _build(d: Description, tensors: dict[str, Tensor]) -> AffineArray | MXArray:
     if d.group_index:
         rows = in_groups(rows, tensors["group_index"].array(), None, "scale", divides=False)
         size = rows.group_size
-    kind = MXArray if d.format in MX_FORMATS else AffineArray
-    return kind._wrap(rows, d.axis, size, d.per_layer)
+    return array_class(d.format)._wrap(rows, d.axis, size, d.per_layer)

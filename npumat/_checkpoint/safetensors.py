@@ -23,7 +23,7 @@ from npumat._checkpoint.json_files import (
 )
 from npumat._dtypes import Array, by_name
 from npumat._quant.packing import unpack_codes
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 #: Each type's dtype and bits. The order of the bits of the F6 types is not defined anywhere.
 TYPES: dict[str, tuple[str | None, int]] = {

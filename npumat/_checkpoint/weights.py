@@ -16,7 +16,7 @@ from npumat._quant.compressed_tensors import read_groups
 from npumat._quant.formats import BLOCK, group_count, is_packed
 from npumat._quant.int32_packing import as_stored_scales, check_shape
 from npumat._quant.packing import row_blocks
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 Parts = dict[str, Tensor]
 MX_TYPES = {"F8_E4M3": "mxfp8_e4m3", "F8_E5M2": "mxfp8_e5m2", "U8": "mxfp4_e2m1"}

@@ -38,9 +38,9 @@ def run_checks(name: str, start: int) -> Iterator[Result]:
     except npumat.Error as error:
         yield {"unavailable": str(error)}
         return
-    guard = device._guard
+    guard = device._connection
     checks: dict[str, Callable[[], Result]] = {
-        str(mode): partial(_check_mode, guard, mode) for mode in device._modes
+        str(mode): partial(_check_mode, guard, mode) for mode in guard.modes
     }
     for operation, check in _OPERATIONS.items():
         for dtype in ("float16", "float32"):
@@ -71,6 +71,9 @@ def _check_mode(guard: Guard, mode: Mode) -> Result:
             verdicts[shape] = first_use.check_product(guard, mode, *shape)
     if wrong := ["x".join(map(str, shape)) for shape, right in verdicts.items() if not right]:
         return {"status": "wrong", "detail": f"differs from NumPy at {', '.join(wrong)}"}
+    with suppress(npumat.UnsupportedError):  # a backend need not take batches
+        if not first_use.check_batch(guard, mode):
+            return {"status": "wrong", "detail": "differs from NumPy on a batch"}
     if not (is_float(mode.a) and is_float(mode.b) and mode.c == "float32"):
         return {"status": "pass"}
 

@@ -46,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from npumat._cli.probe_text import render
+    from npumat._devices.backends import plugins
     from npumat._devices.registry import parse
 
     requirements = None
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         from npumat._cli.probe_requirements import judge, parse_requirements
 
         requirements = parse_requirements(args.require)
-    names = [str(name) for name in parse("auto" if args.device is None else args.device)]
+    names = list(map(str, parse(["auto", *plugins()] if args.device is None else args.device)))
     report = gather(names, args.timeout)
     if requirements:
         report["requirements"] = judge(requirements, report["devices"])
@@ -67,7 +68,7 @@ def gather(names: list[str], timeout: float) -> Facts:
     """The report on some device names. Each backend, and each emulated chip, gets a process."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        source = name if name.startswith("emu") else name.partition(":")[0]
+        source = name if name.startswith("emu:") else name.partition(":")[0]
         groups.setdefault(source, []).append(name)
     with ThreadPoolExecutor(len(groups)) as pool:
         parts = list(pool.map(lambda source: _probe(source, groups[source], timeout), groups))
@@ -119,22 +120,21 @@ def examine(source: str, names: list[str]) -> Iterator[Any]:
 
 
 def _survey(source: str) -> list[Facts]:
-    from npumat._devices.registry import entry
+    from npumat._devices.backends import entry, package_entry
 
     backend, _, chip = source.partition(":")
     if not chip:
         return [{"emulated": False, **facts} for facts in entry(backend).survey()]
-    library = entry("emu").runtime(chip).lib
-    facts = entry(entry("emu").vendor_of(chip)).survey(library)[0]
+    emu = package_entry("emu")
+    facts = package_entry(emu.vendor_of(chip)).survey(emu.runtime(chip).lib)[0]
     return [{**facts, "device": source, "emulated": True}]
 
 
 def _try_opening(name: str) -> Facts:
-    from npumat._devices.registry import entry
+    from npumat._devices.backends import open_backend
 
-    package, _, target = name.partition(":")
     try:
-        with closing(entry(package).open_backend(target or None)) as backend:
+        with closing(open_backend(name)) as backend:
             modes = [mode._asdict() for mode in backend.modes()]
             return {"usable": True, "emulated": backend.emulated, "modes": modes}
     except (npumat.Error, ValueError) as error:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from levelzero._probe.operand_types import all_of, any_of, element_type, offers
 from levelzero._records import DotProduct
-from npumat._devices.registry import BACKENDS
+from npumat._devices.backends import BUILT_IN, plugins
 
 PATHS = ("dp4a", "dpas", "bdpas")
 
@@ -25,9 +25,10 @@ def parse_requirements(texts: list[str]) -> list[Requirement]:
 
 def _parse(text: str) -> Requirement:
     subject, *types = text.lower().split(":")
-    if not ((subject in BACKENDS and not types) or (subject in PATHS and len(types) <= 2)):
+    backends = [*BUILT_IN, *plugins()]
+    if not ((subject in backends and not types) or (subject in PATHS and len(types) <= 2)):
         raise ValueError(
-            f"--require takes a backend ({', '.join(BACKENDS)}) or PATH[:INPUT[:OUTPUT]] "
+            f"--require takes a backend ({', '.join(backends)}) or PATH[:INPUT[:OUTPUT]] "
             f"with a PATH of {', '.join(PATHS)}, not {text!r}"
         )
     return Requirement(text, subject, *(element_type(name, "a --require type") for name in types))
@@ -48,7 +49,7 @@ def judge(requirements: list[Requirement], devices: list[dict[str, Any]]) -> dic
 
 def _meets(facts: dict[str, Any], requirement: Requirement) -> bool | None:
     _, subject, kind, output = requirement
-    if subject in BACKENDS:
+    if subject not in PATHS:
         return all_of([facts["backend"] == subject, facts["usable"]])
     if subject not in facts:
         return False

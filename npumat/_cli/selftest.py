@@ -51,14 +51,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _names(request: str | None, timeout: float) -> list[str]:
     from npumat._cli.checks import device_names
-    from npumat._devices.registry import BACKENDS, parse
+    from npumat._devices.backends import BUILT_IN, plugins
+    from npumat._devices.registry import parse
 
     names = list(map(str, parse(request)))
     if (request or os.environ.get("NPUMAT_DEVICE") or "auto").strip().lower() != "auto":
         return names
     outcome = child.call(device_names, timeout=timeout)
     # If listing them crashed, trying each in turn shows which is to blame.
-    return list(BACKENDS) if outcome.failure else list(outcome.values[0])
+    return [*BUILT_IN, *plugins()] if outcome.failure else list(outcome.values[0])
 
 
 def _test(name: str, timeout: float) -> dict[str, Any]:

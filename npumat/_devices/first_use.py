@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from npumat._devices.guard import Guard
+from npumat._devices.guard import Guard, load
 from npumat._dtypes import Array, DType, by_name
-from npumat._errors import UnsupportedError
+from npumat._errors import AbsentError, UnsupportedError
+from npumat._lowering.operand_types import as_public, rearrange, swapped
 from npumat._quant import AffineArray, MXArray, quantize
+from npumat._quant.formats import BY_OPERAND
 from npumat.backend import Mode
 
 _GROUP = 32
@@ -32,22 +35,36 @@ def check_product(guard: Guard, mode: Mode, m: int, k: int, n: int) -> bool:
 
     if not is_right(*_operand(mode.b, n, k, limit, seed=2)):
         return False
-    if mode.b.startswith("affine_") and k > _GROUP:
-        with suppress(UnsupportedError):  # a device need not take every form
-            return is_right(*_in_groups(mode.b, n, k, min(limit, 8)))
+    format = BY_OPERAND.get(mode.b)
+    if format and format.codes and k > _GROUP:
+        with suppress(UnsupportedError):  # a device need not take every kind of group
+            return is_right(*_in_groups(format.name, n, k, min(limit, 8)))
+    return True
+
+
+def check_batch(guard: Guard, mode: Mode) -> bool:
+    """As `check_product`, for a batch of two."""
+
+    def halves(x: Any) -> Any:
+        rows = x if isinstance(x, np.ndarray) else x.rows(1)
+        return as_public(rearrange(rows, lambda part: part.reshape(2, -1, part.shape[-1])))
+
+    for m, k, n in guard.backend.check_shapes:
+        (a, x), (b, y) = _operand(mode.a, 2 * m, k, 4, 1), _operand(mode.b, 2 * n, k, 4, 2)
+        if not _equal(
+            multiply(guard, mode, halves(a), swapped(halves(b))), halves(x) @ swapped(halves(y))
+        ):
+            return False
     return True
 
 
 def multiply(guard: Guard, mode: Mode, a: Any, b: Any) -> Array:
     """One primitive product, with nothing in between."""
-    out = np.full((a.shape[0], b.shape[1]), 77, by_name(mode.c))
-    guard.backend.check(mode, b)
-    resident = guard.load(lambda: guard.backend.load(mode, b, keep=True))
-    assert resident is not None
-    try:
-        resident.multiply(a, out)
-    finally:
-        resident.close()
+    out = np.full((*a.shape[:-1], b.shape[-1]), 77, by_name(mode.c))
+    handle = guard.load(partial(load, guard.backend, mode, b, True))
+    assert handle is not None
+    with closing(handle):
+        handle.multiply(a, out)
     return out
 
 
@@ -60,28 +77,28 @@ def pattern(rows: int, columns: int, limit: int, seed: int) -> Array:
 
 def _operand(type_name: str, rows: int, k: int, limit: int, seed: int) -> tuple[Any, Array]:
     """A [rows, K] operand as a mode takes it, and its values in float64."""
-    small = "int4" in type_name or type_name.startswith(("affine", "mx"))
-    values = pattern(
-        rows, k, min(limit, 4 if type_name.startswith("mx") else 8 if small else 128), seed
-    )
-    quantized: AffineArray | MXArray
-    if type_name.startswith("mx"):
-        quantized = quantize(values.astype(np.float32), type_name, axis=1)
-    elif type_name.startswith("affine_"):
-        scales = (2.0 ** pattern(rows, 1, 1, seed)).astype(np.float16)
-        quantized = AffineArray(values.astype(np.int8), scales, format=type_name[7:], axis=1)
-    else:
+    format = BY_OPERAND.get(type_name)
+    if format is None:
+        values = pattern(rows, k, min(limit, 8 if type_name == "int4" else 128), seed)
         dtype = by_name("int8" if type_name == "int4" else type_name)
         return values.astype(dtype), values.astype(np.float64)
+    quantized: AffineArray | MXArray
+    if format.codes:
+        scales = (2.0 ** pattern(rows, 1, 1, seed)).astype(np.float16)
+        codes = pattern(rows, k, min(limit, 8), seed)
+        quantized = AffineArray(codes, scales, format=format.name, axis=1)
+    else:
+        values = pattern(rows, k, min(limit, 4), seed)
+        quantized = quantize(values.astype(np.float32), format.name, axis=1)
     return quantized, quantized.dequantize().astype(np.float64)
 
 
-def _in_groups(type_name: str, rows: int, k: int, limit: int) -> tuple[AffineArray, Array]:
+def _in_groups(format: str, rows: int, k: int, limit: int) -> tuple[AffineArray, Array]:
     """An affine operand with groups and zero points, for which kernels have other paths."""
     groups = -(-k // _GROUP)
     scales = (2.0 ** pattern(rows, groups, 1, 3)).astype(np.float16)
     codes, zeros = pattern(rows, k, limit, 4), pattern(rows, groups, limit, 5)
-    array = AffineArray(codes, scales, zeros, format=type_name[7:], axis=1, group_size=_GROUP)
+    array = AffineArray(codes, scales, zeros, format=format, axis=1, group_size=_GROUP)
     return array, array.dequantize(np.float64)
 
 
@@ -97,13 +114,11 @@ def _equal(result: Array, expected: Array) -> bool:
 
 def check_experts(guard: Guard, dtype: DType) -> bool:
     x, w, _, offsets = _grouped_case(dtype)
-    resident = guard.load(lambda: guard.backend.load_experts(w, "auto", keep=True))
-    if resident is None:
-        raise UnsupportedError(f"it has no grouped product of its own for {dtype}")
-    try:
-        y = resident.multiply(x, offsets)
-    finally:
-        resident.close()
+    handle = guard.load(lambda: guard.backend.load_experts(w, "auto", keep=True))
+    if handle is None:
+        raise AbsentError(f"it has no grouped product of its own for {dtype}")
+    with closing(handle):
+        y = handle.multiply(x, offsets)
     return _equal(y, np.einsum("mk,mnk->mn", x.astype(float), w.astype(float)[_OWNERS]))
 
 
@@ -111,7 +126,7 @@ def check_backward(guard: Guard, dtype: DType) -> bool:
     x, w, grad, offsets = _grouped_case(dtype)
     result = guard.call(guard.backend.grouped_backward, x, w, grad, offsets, "auto")
     if result is None:
-        raise UnsupportedError(f"it has no backward pass of its own for {dtype}")
+        raise AbsentError(f"it has no backward pass of its own for {dtype}")
     x, w, grad = x.astype(float), w.astype(float), grad.astype(float)
     dinput = np.einsum("mn,mnk->mk", grad, w[_OWNERS])
     dweights = np.einsum("me,mn,mk->enk", np.eye(3)[_OWNERS], grad, x)

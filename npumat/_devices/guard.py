@@ -1,10 +1,8 @@
-"""Gives a backend the calm that `npumat.backend` promises it, and owns what is loaded on it."""
+"""Serialises the calls to one backend, and owns the weights that are loaded on it."""
 
 from __future__ import annotations
 
 import atexit
-import logging
-import os
 import threading
 import weakref
 from collections import deque
@@ -12,10 +10,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
-from npumat._errors import Error, UnavailableError
-from npumat._ffi.handles import forked_message
-from npumat._ffi.signals import SignalsHeld
-from npumat.backend import Backend, Experts, Weight
+from npumat._errors import AbsentError, Error
+from npumat._ffi.fork import Origin
+from npumat._ffi.log import log
+from npumat._ffi.signals import SignalsHeld, SignalsResent
+from npumat.backend import Backend, Experts, Mode, Weight
 
 T = TypeVar("T")
 CLOSED = "the prepared weight is closed"
@@ -24,145 +23,171 @@ guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
 class Guard:
-    """The only way into one backend."""
+    """The only way into one backend. It keeps the promises that `npumat.backend` makes."""
 
     def __init__(self, backend: Backend, name: str) -> None:
         self.backend = backend
         self.name = name
         self.closed = False
-        self._open_door = backend.thread_safe
-        self._pid = os.getpid()
-        self._lock = threading.RLock()
         self.busy = False
-        self._shut = False
-        self._live: set[Weight | Experts] = set()
-        self._dropped: deque[Weight | Experts] = deque()
-        #: A token for each WeightHandle that is neither closed nor collected.
-        self.residents: set[object] = set()
+        #: A weak reference to each WeightHandle that is neither closed nor collected.
+        self.weights: set[object] = set()
+        self._thread_safe = backend.thread_safe
+        self._origin = Origin()
+        self._lock = threading.RLock()
+        self._backend_closed = False
+        #: What must be closed some day, with the reference that notices its handle being dropped.
+        self._live: dict[object, tuple[Weight | Experts, object]] = {}
+        #: The keys in `_live` that are to be closed as soon as the backend is free.
+        self._dropped: deque[object] = deque()
 
     @property
     def inherited(self) -> bool:
         """Whether it came through a fork, and cannot be used here."""
-        return not self._open_door and self._pid != os.getpid()
+        return not self._thread_safe and self._origin.inherited
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        if self._open_door:
-            self._check_open()
+        if self._thread_safe and not self.closed:
             return function(*arguments)
-        if self._pid != os.getpid():
-            raise UnavailableError(forked_message(f"device {self.name}"))
+        if self.inherited:
+            self._origin.check(f"device {self.name}")
         with self._lock, SignalsHeld():
             if self.busy:
                 raise Error(f"device {self.name} was called again from inside one of its calls")
+            if self.closed:
+                raise ValueError(f"device {self.name} is closed")
             self.busy = True
             try:
-                self._check_open()
                 self._sweep()
                 return function(*arguments)
             finally:
                 self._leave()
-
-    def _check_open(self) -> None:
-        if self.closed:
-            raise ValueError(f"device {self.name} is closed")
 
     def load(self, load: Callable[[], Weight | Experts | None]) -> WeightHandle | None:
         """Run a backend's load, and own the result before anything can interrupt."""
 
         def adopt() -> WeightHandle | None:
             loaded = load()
-            if loaded is None:
-                return None
-            if not self._open_door:
-                self._live.add(loaded)
-            return WeightHandle(self, loaded)
+            return None if loaded is None else WeightHandle(self, loaded)
 
         return self.call(adopt)
 
-    def release(self, loaded: Weight | Experts, token: object, wait: float) -> None:
+    def track(self, handle: WeightHandle, loaded: Weight | Experts) -> object:
+        """Count a weight until `release` gets the key that this returns, or `handle` is dropped.
+
+        The accounts are kept by callbacks that are C functions, which no signal can interrupt.
+        """
+        self.weights.add(weakref.ref(handle, self.weights.discard))
+        key = weakref.ref(handle, None if self._thread_safe else self._dropped.append)
+        hash(key)  # which is only possible while `handle` lives
+        if not self._thread_safe:
+            self._live[key] = loaded, weakref.ref(handle, lambda _: self._collect(key))
+        return key
+
+    def release(self, key: object, wait: float) -> None:
         """Close a weight if the backend is free within `wait` seconds, and else when it is."""
-        self.residents.discard(token)
-        if not (self._open_door or self.inherited):
-            self._dropped.append(loaded)
+        self.weights.discard(key)  # weak references to one live object are equal
+        if not (self._thread_safe or self.inherited):
+            self._dropped.append(key)
             self._tidy(wait)
+
+    def _collect(self, key: object) -> None:
+        with SignalsResent():
+            self.release(key, 0)
 
     def close(self, wait: float = -1) -> None:
         """Refuse further calls, and free everything once the call in progress has ended."""
-        if self.inherited:
-            return
-        self.closed = True
-        if not self._open_door:
-            self._tidy(wait)
+        if self._thread_safe:
+            self.closed = True
+        elif not self.inherited:
+            with SignalsHeld():
+                self.closed = True
+                self._tidy(wait)
 
     def _tidy(self, timeout: float) -> None:
-        if not self._lock.acquire(timeout=timeout):
-            return
-        try:
-            if not self.busy:  # else this is a finaliser or a signal handler, inside a call
-                with SignalsHeld():
+        with SignalsHeld():
+            if not self._lock.acquire(timeout=timeout):
+                return
+            try:
+                if not self.busy:  # else this is a finaliser, inside a call
                     self.busy = True
                     self._leave()
-        finally:
-            self._lock.release()
+            finally:
+                self._lock.release()
 
     def _leave(self) -> None:
         """Free what was closed or dropped while the backend was busy."""
         try:
-            shutting = self.closed and not self._shut
-            if shutting:
-                self._shut = True
+            closing = self.closed and not self._backend_closed
+            if closing:
+                self._backend_closed = True
                 self._dropped.extend(self._live)
             self._sweep()
-            if shutting:
+            if closing:
                 _quietly(self.backend.close)
         finally:
             self.busy = False
 
     def _sweep(self) -> None:
         while self._dropped:
-            loaded = self._dropped.popleft()
-            if loaded in self._live:
-                self._live.remove(loaded)
-                _quietly(loaded.close)
+            if found := self._live.pop(self._dropped.popleft(), None):
+                _quietly(found[0].close)
 
     def close_with(self, owner: object) -> None:
         """Close when `owner` is collected, or at exit."""
-        weakref.finalize(owner, self.close).atexit = False
         guards.add(self)
-        _watch_exit()
+        if not self._thread_safe:
+            weakref.finalize(owner, self._close_dropped).atexit = False
+            _watch_exit()
+
+    def _close_dropped(self) -> None:
+        with SignalsResent():
+            self.close()
 
 
 class WeightHandle:
     """A weight on a device. Dropping it frees it."""
 
-    __slots__ = ("__weakref__", "_finalizer", "_guard", "_loaded", "_token")
+    __slots__ = ("__weakref__", "_guard", "_key", "_loaded")
 
     def __init__(self, guard: Guard, loaded: Weight | Experts) -> None:
         self._guard = guard
         self._loaded: Any = loaded
-        self._token = object()
-        guard.residents.add(self._token)
-        # Unlike __del__, this leaves no code to run once closed, where Ctrl-C would be swallowed.
-        self._finalizer = weakref.finalize(self, guard.release, loaded, self._token, 0)
-        self._finalizer.atexit = False
+        self._key = guard.track(self, loaded)
 
     def multiply(self, a: Any, other: Any) -> Any:
-        return self._guard.call(self._use, "multiply", a, other)
+        return self._guard.call(self._multiply, a, other)
 
-    def read(self) -> Any:
-        return self._guard.call(self._use, "read")
-
-    def _use(self, method: str, *arguments: Any) -> Any:
+    def _multiply(self, a: Any, other: Any) -> Any:
         loaded = self._loaded
         if loaded is None:
             raise ValueError(CLOSED)
-        return getattr(loaded, method)(*arguments)
+        return loaded.multiply(a, other)
+
+    def read(self) -> Any:
+        return self._guard.call(self._read)
+
+    def _read(self) -> Any:
+        loaded = self._loaded
+        if loaded is None:
+            raise ValueError(CLOSED)
+        return loaded.read()
 
     def close(self) -> None:
-        with SignalsHeld():
-            loaded, self._loaded = self._loaded, None  # first, so that no call starts on it
-            if loaded is not None and self._finalizer.detach():
-                self._guard.release(loaded, self._token, -1)
+        """Harmless when repeated, and a second call finishes one that a signal cut short."""
+        self._loaded = None  # first, so that no call starts on it
+        self._guard.release(self._key, -1)
+
+
+def load(backend: Backend, mode: Mode, b: Any, keep: bool) -> Weight:
+    """A matrix or a batch of them, loaded for `mode`. Call it through the backend's Guard."""
+    if b.ndim == 2:
+        backend.check(mode, b)
+        return backend.load(mode, b, keep=keep)
+    weight = backend.load_batch(mode, b, keep=keep)
+    if weight is None:
+        raise AbsentError(f"it has no batched product for {mode}")
+    return weight
 
 
 def _quietly(close: Callable[[], None]) -> None:
@@ -170,7 +195,7 @@ def _quietly(close: Callable[[], None]) -> None:
     try:
         close()
     except Error as error:
-        logging.getLogger("npumat").warning("while freeing: %s", error)
+        log("warning", "while freeing: %s", error)
 
 
 @cache

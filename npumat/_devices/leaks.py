@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-import sys
-import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from npumat._devices.guard import guards
-from npumat._devices.registry import open_new
+from npumat._devices.registry import opening
 from npumat._ffi.handles import Handle, observers
 
 
@@ -43,12 +41,9 @@ def watching() -> Iterator[Callable[[], list[str]]]:
 
 
 def _weights() -> set[object]:
-    return set().union(*(guard.residents for guard in list(guards) if not guard.closed))
+    return set().union(*(guard.weights for guard in list(guards) if not guard.closed))
 
 
 def _in_a_backend() -> bool:
     """Whether a device is at work or being opened. It keeps what it makes until it closes."""
-    if any(guard.busy for guard in list(guards)):
-        return True
-    callers = traceback.walk_stack(sys._getframe(1))  # this frame would make a cycle
-    return any(frame.f_code is open_new.__code__ for frame, _ in callers)
+    return bool(opening) or any(guard.busy for guard in list(guards))

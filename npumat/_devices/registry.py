@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
-from types import ModuleType
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
+from npumat._devices.backends import BUILT_IN, canonical, entry, open_backend, plugins
+from npumat._devices.connection import Connection
 from npumat._devices.device import Device
-from npumat._errors import Error, UnavailableError, UnsupportedError
-from npumat._ffi.signals import SignalsHeld
+from npumat._errors import DeviceError, Error, UnavailableError, UnsupportedError
+from npumat._ffi.fork import NoFork, after_fork
+from npumat._ffi.log import log, logs_info
 from npumat.backend import Backend
 
 T = TypeVar("T")
@@ -23,13 +21,12 @@ T = TypeVar("T")
 DeviceLike: TypeAlias = "Device | str | Sequence[Device | str] | None"
 Choice: TypeAlias = "tuple[Device | str, ...]"
 
-BACKENDS = ("rknpu", "ascend", "levelzero", "emu")
-_NUMBERED = ("ascend", "levelzero")
-
-logger = logging.getLogger("npumat")
-_opening = threading.RLock()
+_lock = threading.RLock()
 _shared: dict[str, Device] = {}
+#: Why each device that could not be opened is absent.
 _absent: dict[str, str] = {}
+#: The names that are being opened right now.
+opening: list[str] = []
 
 
 def device(name: DeviceLike | Backend = None, **options: Any) -> Device:
@@ -44,26 +41,29 @@ def device(name: DeviceLike | Backend = None, **options: Any) -> Device:
         return Device(name, type(name).__name__, None)
     choice = parse(name)
     if not options:
-        return choose(choice, lambda found: found)[0]
+        return choose(choice, lambda _: None)[1]
     if len(choice) != 1 or not isinstance(choice[0], str):
         raise ValueError(f"options ({', '.join(options)}) need the name of one device")
     return open_new(choice[0], options)
 
 
 def devices() -> list[Device]:
-    """The devices that are usable here, in the order of `auto`. Emulated chips are not listed."""
+    """The devices that are usable here: those of `auto`, in its order, and then third-party ones.
+
+    Emulated chips are not listed.
+    """
     found = []
-    for backend in BACKENDS:
+    for backend in (*BUILT_IN, *plugins()):
         try:
             names = [facts["device"] for facts in entry(backend).survey()]
         except Error as error:
-            logger.info("skipped %s: %s", backend, error)
+            log("info", "skipped %s: %s", backend, error)
             continue
         for name in names:
             try:
                 found.append(device(name))
             except Error as error:
-                logger.info("skipped %s: %s", name, error)
+                log("info", "skipped %s: %s", name, error)
     return found
 
 
@@ -74,10 +74,10 @@ def parse(request: DeviceLike) -> Choice:
             return _parse_text(os.environ.get("NPUMAT_DEVICE", "").strip() or "auto")
         except ValueError as error:
             raise ValueError(f"NPUMAT_DEVICE: {error}") from None
-    if isinstance(request, Device):
-        return (request,)
     if isinstance(request, str):
         return _parse_text(request)
+    if isinstance(request, Device):
+        return (request,)
     if isinstance(request, (list, tuple)) and all(isinstance(x, (str, Device)) for x in request):
         if not request:
             raise ValueError("device is an empty list")
@@ -89,49 +89,43 @@ def parse(request: DeviceLike) -> Choice:
 def _parse_text(text: str) -> Choice:
     names: list[str] = []
     for name in filter(None, (part.strip().lower() for part in text.split(","))):
-        names += map(_canonical, BACKENDS if name == "auto" else [name])
+        names += map(canonical, BUILT_IN if name == "auto" else [name])
     if not names:
         raise ValueError(f"device {text!r} names no device")
     return tuple(dict.fromkeys(names))
 
 
-def _canonical(name: str) -> str:
-    backend, colon, target = name.partition(":")
-    if backend in _NUMBERED and (target.isdecimal() or not colon):
-        return f"{backend}:{int(target)}" if colon else backend
-    if name in BACKENDS:
-        return name
-    if backend == "emu":
-        chips = entry("emu").CHIPS
-        if target in chips:
-            return name
-        raise ValueError(f"device {name!r} names no chip; emu has {', '.join(chips)}")
-    raise ValueError(
-        f"device {name!r} is unknown; use auto, rknpu, levelzero[:N], ascend[:N], emu or emu:CHIP"
-    )
+def choose(choice: Choice, attempt: Callable[[Connection], T]) -> tuple[T, Device, dict[str, str]]:
+    """`attempt` on the first device that is present and does not refuse.
 
-
-def choose(choice: Choice, attempt: Callable[[Device], T]) -> tuple[T, dict[str, str]]:
-    """`attempt` on the first device that is present and does not refuse; and the others' reasons.
-
-    Only a refusal moves on. A failed run is raised.
+    Gives its result, that device, and why each earlier one was skipped. Only a refusal moves on:
+    a failed run is raised.
     """
     skipped: dict[str, str] = {}
     refused = False
     for item in choice:
-        try:
-            found = item if isinstance(item, Device) else _find(item, retry=len(choice) == 1)
-        except UnavailableError as error:
-            skipped[str(item)] = str(error)
+        if not isinstance(item, str):
+            found = item
+        elif item in _absent and len(choice) > 1:  # it is sought again only if named alone
+            skipped[item] = _absent[item]
             continue
+        elif item not in _shared or (found := _shared[item])._connection.closed:
+            try:
+                found = _open_shared(item)
+            except UnavailableError as error:
+                if len(choice) == 1 and isinstance(error, DeviceError):
+                    raise
+                skipped[item] = str(error)
+                continue
         try:
-            result = attempt(found)
+            result = attempt(found._connection)
         except UnsupportedError as error:
             skipped[found.name], refused = str(error), True
             continue
-        for name, reason in skipped.items():
-            logger.info("skipped %s for %s: %s", name, found.name, reason)
-        return result, skipped
+        if skipped and logs_info():
+            for name, reason in skipped.items():
+                log("info", "skipped %s for %s: %s", name, found.name, reason)
+        return result, found, skipped
     reasons = "\n".join(f"{name}: {reason}" for name, reason in skipped.items())
     if not refused:
         raise UnavailableError(reasons)
@@ -139,27 +133,9 @@ def choose(choice: Choice, attempt: Callable[[Device], T]) -> tuple[T, dict[str,
     raise UnsupportedError(reasons + remedy)
 
 
-def first_present(choice: Choice) -> Device | None:
-    """The first device of a list, if that is known already and there is nothing to log."""
-    for item in choice:
-        found = _shared.get(item) if isinstance(item, str) else item
-        if found is not None:
-            return None if found._guard.closed else found
-        if item not in _absent or logger.isEnabledFor(logging.INFO):
-            return None
-    return None
-
-
-def _find(name: str, *, retry: bool) -> Device:
-    """The shared Device of that name. An absent one is sought again only if named alone."""
-    found = _shared.get(name)
-    if found is not None and not found._guard.closed:
-        return found
-    if not retry and name in _absent:
-        raise UnavailableError(_absent[name])
-    _watch_forks()
-    with _opening:
-        if name not in _shared or _shared[name]._guard.closed:
+def _open_shared(name: str) -> Device:
+    with _lock, NoFork():
+        if name not in _shared or _shared[name]._connection.closed:
             try:
                 _shared[name] = open_new(name, {})
             except UnavailableError as error:
@@ -170,33 +146,21 @@ def _find(name: str, *, retry: bool) -> Device:
 
 
 def open_new(name: str, options: dict[str, Any]) -> Device:
-    package, _, target = name.partition(":")
-    module = entry(package)
-    _watch_forks()
-    with _opening, SignalsHeld():
-        return Device(module.open_backend(target or None, **options), name, options)
-
-
-def entry(package: str) -> ModuleType:
-    """A backend's entry module, once it is sure that its package is ours."""
-    spec = find_spec(package)
-    folders = spec.submodule_search_locations or [] if spec else []
-    if not any((Path(folder) / "_entry.py").is_file() for folder in folders):
-        other = (spec.origin or ", ".join(folders)) if spec else None
-        cause = f"is shadowed by {other}; remove or rename that" if other else "is missing"
-        raise UnavailableError(f"npumat's package `{package}` {cause}, and reinstall npumat")
-    return import_module(f"{package}._entry")
-
-
-@cache
-def _watch_forks() -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_forget)
+    with _lock, NoFork():
+        opening.append(name)
+        try:
+            return Device(open_backend(name, **options), name, options)
+        finally:
+            opening.pop()
 
 
 def _forget() -> None:
     """A forked child opens its own devices, and inherits no lock from a thread that it lacks."""
-    global _opening
-    _opening = threading.RLock()
-    for name in [name for name, found in _shared.items() if found._guard.inherited]:
+    global _lock
+    _lock = threading.RLock()
+    for name in [name for name, found in _shared.items() if found._connection.inherited]:
         del _shared[name]
+
+
+after_fork(_forget)
+device.__module__ = "npumat"  # what pickles of a Device name

@@ -1,63 +1,71 @@
-"""Runs a checked call over b's matrices, and delivers the result."""
+"""One route, ready to run: encode A, multiply each part by B's, and add the products up."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from npumat._arguments import Call
-from npumat._devices.device import Device
-from npumat._dtypes import Array
-from npumat._engine.weight import Product
-from npumat._lowering.batches import Shape, flatten, partners
-from npumat._lowering.epilogue import finish
-from npumat._lowering.operand_types import shape_of, sum_type
+from npumat._dtypes import Array, by_name
+from npumat._engine.plan import Signature
+from npumat._lowering.batches import broadcast
+from npumat._lowering.operand_types import Matrix
+from npumat._lowering.parts import OperandPart, activation_encoder, encoder
+from npumat._lowering.routes import Route
+from npumat._lowering.sums import added, scaled, shifted
+
+if TYPE_CHECKING:
+    from npumat._engine.weight import DeviceWeight
 
 
-def evaluate(
-    device: Device, products: Iterable[Product], b_shape: Shape, call: Call, out: Array | None
-) -> Array:
-    """The result, in `out` if given. `out` may overlap the operands."""
-    if is_empty(call):
-        next(device._sound_routes(call.need))  # an empty product is refused like any other
-        return finish(np.zeros(call.shape, sum_type(call.need.a, call.need.b)), call.epilogue, out)
-    precise = call.epilogue.scale is not None
-    if math.prod(b_shape[:-2]) > 1:
-        return finish(_batched(products, b_shape, call, precise), call.epilogue, out)
-    (product,) = products
-    a = flatten(call.a)
-    direct = None
-    if out is not None and _takes_sums(out, call, product):
-        direct = out.reshape(-1, product.n)
-    sums = product.sums(a, call.need, direct, precise)
-    in_place = out is not None and sums is direct
-    return finish(out if in_place else sums.reshape(call.shape), call.epilogue, out)  # type: ignore[arg-type]
+class Executable:
+    """All that a device need decide only once for a signature and a route."""
 
+    def __init__(self, signature: Signature, route: Route) -> None:
+        self.route, self.mode = route, route.mode
+        self.encode_a = activation_encoder(
+            route, signature.given, signature.compute, signature.name
+        )
+        self.encode_b = encoder(route, "b")
+        #: Routes with the same one hand B to the device in the same form.
+        self.weight_form: Hashable = route.mode, route.b, route.run
+        #: Whether its mode has passed the first-use check.
+        self.verified = False
+        self._dtype = by_name(route.mode.c)
+        self._precise = signature.precise
 
-def is_empty(call: Call) -> bool:
-    return 0 in call.shape or shape_of(call.a)[-1] == 0
+    def sums(self, weight: DeviceWeight, a: Matrix, out: Array | None, bias: Array | None) -> Array:
+        """The unrounded [..., M, N] sums, plus a float32 `bias` [N].
 
+        They are in a new array, or in `out` if they could go straight there.
+        """
+        b_parts, a_parts = weight.parts(self), self.encode_a(a)
+        shape = weight.shape[:-2] + (a.shape[-2], weight.shape[-2])  # noqa: RUF005
+        if len(a_parts) == len(b_parts) == 1:
+            if out is None or out.dtype is not self._dtype:
+                out = np.empty(shape, self._dtype)
+            return self._product(weight, a_parts[0], b_parts[0], out, bias)
+        by_start: dict[int, list[OperandPart]] = {}
+        for part in a_parts:
+            by_start.setdefault(part.start, []).append(part)
+        total = scratch = None
+        for b_part in b_parts:
+            for a_part in by_start[b_part.start]:
+                if scratch is None or scratch is total:
+                    scratch = np.empty(shape, self._dtype)
+                term = self._product(weight, a_part, b_part, scratch, None)
+                total = term if total is None else added(total, term)
+        assert total is not None
+        return scaled(total, None, None, self._precise, bias)
 
-def _takes_sums(out: Array, call: Call, product: Product) -> bool:
-    """Whether the device may write to `out` itself."""
-    if not (out.flags.c_contiguous and out.flags.aligned) or call.epilogue.scale is not None:
-        return False
-    inputs = [x for x in (call.a, product.borrowed) if x is not None]
-    arrays = (x if isinstance(x, np.ndarray) else x.data for x in inputs)
-    return not any(np.may_share_memory(out, x) for x in arrays)
-
-
-def _batched(products: Iterable[Product], b_shape: Shape, call: Call, precise: bool) -> Array:
-    name = sum_type(call.need.a, call.need.b)
-    if name == "int32" and call.epilogue.dtype != np.int32:
-        name = "int64"
-    sums = np.empty(call.shape, "float64" if precise and name == "float32" else name)
-    for product, (a, place) in zip(products, partners(call.a, b_shape[:-2], sums), strict=True):
-        direct = place.reshape(-1, product.n) if place.flags.c_contiguous else None
-        part = product.sums(a, call.need, direct, precise)
-        if part is not direct:
-            with np.errstate(over="ignore"):
-                place[...] = part.reshape(place.shape)
-    return sums
+    def _product(
+        self, weight: DeviceWeight, a: OperandPart, b: OperandPart, c: Array, bias: Array | None
+    ) -> Array:
+        rows = a.matrix if c.ndim == 2 else broadcast(a.matrix, c.shape[:-2])
+        weight.multiply(self.mode, rows, b, c)
+        if a.offsets is not None or b.offsets is not None:
+            c = shifted(c, a, b, None if a.offsets is None else weight.totals(self.mode, b, a))
+        if a.scales is b.scales is bias is None:
+            return c
+        return scaled(c, a.scales, b.scales, self._precise, bias)

@@ -1,167 +1,173 @@
-"""Weights that stay on their device, in the form of each route that they have served."""
+"""B resident on one device, in the form of each route that it has served."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import cache, partial
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from npumat._devices.device import Device
-from npumat._devices.guard import CLOSED, WeightHandle
+from npumat._devices.connection import Connection
+from npumat._devices.guard import CLOSED, WeightHandle, load
 from npumat._dtypes import Array
-from npumat._engine.weight import Product, public
-from npumat._lowering.operand_types import Matrix, shape_of, type_of
-from npumat._lowering.parts import OperandPart, encode, restore
-from npumat._lowering.routes import Request, Route
-from npumat._lowering.sums import Factor
-from npumat._quant.rows import QuantizedRows
-from npumat.backend import Mode
-
-T = TypeVar("T")
-#: The part of a route that decides B's form.
-_Key = tuple[Mode, str, int]
+from npumat._engine.executable import Executable
+from npumat._engine.plan import Signature
+from npumat._engine.select import attempt
+from npumat._engine.weight import DeviceWeight
+from npumat._errors import AbsentError
+from npumat._ffi.handles import close_all
+from npumat._lowering.batches import matrices, stack
+from npumat._lowering.operand_types import Matrix, as_public, snapshot, swapped, type_of
+from npumat._lowering.parts import OperandPart, restore
+from npumat._lowering.routes import Route
+from npumat.backend import Mode, QuantizedRows
 
 
 class Loaded(NamedTuple):
     """B in one form. Dropping it frees it."""
 
-    factors: list[Factor]
-    residents: list[WeightHandle]
+    #: The matrix of each is a WeightHandle.
+    parts: list[OperandPart]
     #: Gives B as it was prepared.
     source: Callable[[], Matrix]
 
 
-class KeptProduct(Product):
-    """B [N,K], not empty. The host keeps a copy only where the device's cannot give it back.
+class PreparedWeight(DeviceWeight):
+    """The host keeps a copy of B only where the device's cannot give it back.
 
     There are no locks: threads that race load twice, and the spare copy is dropped.
     """
 
-    def __init__(self, device: Device, b: Matrix, need: Request) -> None:
-        super().__init__(device, b)
-        self.borrowed = None
-        self._closed = False
-        #: Whether the one form that is loaded is for activations that have not come yet.
-        self._guessing = True
-        #: The route that served each need, unless the values of `a` could change the choice.
-        self.served: dict[Request, Route] = {}
-        #: Replaced whole and never changed, and empty only once closed.
-        self._loaded = super().first_route(need, lambda route: {_key(route): self._load(b, route)})
+    __slots__ = ("_closed", "_each", "_likely", "_loaded", "_unused")
+
+    def __init__(self, connection: Connection, b: Matrix, likely: Signature) -> None:
+        """Load `b` for the `likely` product."""
+        super().__init__(connection, b)
+        self.plans, self._likely, self._closed = {}, likely, False
+        #: By `weight_form`. Replaced whole, and never changed.
+        self._loaded: dict[Hashable, Loaded] = {}
+        #: The matrices of a batch that the device does not take whole. If so, `_loaded` is empty.
+        self._each: list[PreparedWeight] = []
+        #: Whether no call has come yet. If the first needs another form, the likely one is freed.
+        self._unused = False
+        if 0 in b.shape:
+            connection.require_route(likely.request)
+            self._loaded = {None: Loaded([], partial(_same, snapshot(b)))}
+        else:
+            try:
+                attempt(lambda executable, *_: self.parts(executable), self, likely)
+            except AbsentError:
+                self.matrices()
+        self.borrowed, self._unused = None, True
 
     def source(self) -> Matrix:
+        if self.borrowed is not None:
+            return self.borrowed
         for loaded in self._loaded.values():
             return loaded.source()
-        raise ValueError(CLOSED)
+        if not self._each:
+            raise ValueError(CLOSED)
+        return stack([each.source() for each in self._each], self.shape[:-2])
 
-    def first_route(self, need: Request, use: Callable[[Route], T]) -> T:
-        if route := self.served.get(need):
-            return use(route)
+    def matrices(self) -> list[PreparedWeight]:
+        if not self._each:
+            self._each = prepare_each(self.connection, matrices(self.source()), self._likely)
+            self._keep({})
+        return self._each
 
-        def remember(route: Route) -> T:
-            result = use(route)
-            if route.a != "terms":
-                self.served[need] = route
-            return result
-
-        return super().first_route(need, remember)
-
-    def factors(self, route: Route) -> list[Factor]:
-        return self.loaded(route).factors
-
-    def loaded(self, route: Route) -> Loaded:
-        key = _key(route)
-        loaded = self._loaded.get(key)
+    def parts(self, executable: Executable) -> list[OperandPart]:
+        loaded = self._loaded.get(executable.weight_form)
         if loaded is None:
-            loaded = self._load(self.source(), route)
-            self._keep(({} if self._guessing else self._loaded) | {key: loaded})
-        self._guessing = False
-        return loaded
+            if self._each or (self._likely.autotune and len(self.shape) > 2):
+                raise AbsentError
+            if len(self.shape) > 2:
+                self.check_batch(executable)
+            loaded = self._load(executable)
+            self._keep(({} if self._unused else self._loaded) | {executable.weight_form: loaded})
+        self._unused = False
+        return loaded.parts
 
-    def keep_only(self, routes: list[Route]) -> None:
-        keys = set(map(_key, routes))
-        if kept := {key: loaded for key, loaded in self._loaded.items() if key in keys}:
+    def multiply(self, mode: Mode, a: Matrix, b: OperandPart, out: Array) -> None:
+        b.matrix.multiply(as_public(a), out)
+
+    def totals(self, mode: Mode, b: OperandPart, a: OperandPart) -> Array:
+        if b.totals is None:
+            rows = (*self.shape[:-2], 1)
+            out = np.empty((*rows, self.shape[-2]), mode.c)
+            b.matrix.multiply(np.ones((*rows, a.matrix.shape[-1]), np.int8), out)
+            b.totals = out[..., 0, :]
+        return b.totals
+
+    def prefer(self, signature: Signature, executable: Executable) -> None:
+        if executable.route.a != "terms":  # which the next A's values may rule out
+            others = (other for other in self.plans[signature] if other is not executable)
+            self.plans[signature] = [executable, *others]
+
+    def keep_only(self, executables: list[Executable]) -> None:
+        forms = {executable.weight_form for executable in executables}
+        if kept := {form: loaded for form, loaded in self._loaded.items() if form in forms}:
             self._keep(kept)
 
-    def _keep(self, loaded: dict[_Key, Loaded]) -> None:
+    def _keep(self, loaded: dict[Hashable, Loaded]) -> None:
         self._loaded = loaded
-        if self._closed:
+        if self._closed:  # by another thread, meanwhile
             self.close()
 
-    def _load(self, b: Matrix, route: Route) -> Loaded:
-        guard, backend, mode = self.device._guard, self.device._backend, route.mode
-        factors: list[Factor] = []
-        residents: list[WeightHandle] = []
+    def _load(self, executable: Executable) -> Loaded:
+        b, connection = self.source(), self.connection
+        parts, handles = executable.encode_b(b), []
         try:
-            for piece in self._agreed(encode(b, route, "b"), mode):
-                load = partial(backend.load, mode, public(piece.matrix).T, keep=True)
-                resident = guard.load(load)
-                assert resident is not None
-                residents.append(resident)
-                factors.append(_factor(resident, piece, mode))
+            for part in parts:
+                columns = swapped(as_public(part.matrix))
+                part.matrix = connection.load(
+                    partial(load, connection.backend, executable.mode, columns, True)
+                )
+                handles.append(part.matrix)
         except BaseException:
-            close_all(residents)
+            close_all(handles)
             raise
-        return Loaded(factors, residents, _reader(b, route, residents))
+        return Loaded(parts, _reader(b, executable.route, handles))
 
     def close(self) -> None:
+        """Harmless when repeated, and a second call finishes one that a signal cut short."""
         self._closed = True
-        loaded, self._loaded = self._loaded, {}
-        for each in loaded.values():
-            close_all(each.residents)
+        close_all(part.matrix for loaded in self._loaded.values() for part in loaded.parts)
+        close_all(self._each)
+        self._loaded, self._each = {}, []
 
 
-def keep_all(device: Device, weights: Iterable[Matrix], need: Request) -> list[KeptProduct]:
+def prepare_each(
+    connection: Connection, weights: Iterable[Matrix], likely: Signature
+) -> list[PreparedWeight]:
     """All of the weights on the device, or none."""
-    next(device._sound_routes(need))
-    products: list[KeptProduct] = []
+    prepared: list[PreparedWeight] = []
     try:
-        products.extend(KeptProduct(device, weight, need) for weight in weights)
+        prepared.extend(PreparedWeight(connection, weight, likely) for weight in weights)
     except BaseException:
-        close_all(products)
+        close_all(prepared)
         raise
-    return products
+    return prepared
 
 
-def close_all(parts: Iterable[WeightHandle | KeptProduct]) -> None:
-    for part in parts:
-        part.close()
-
-
-def _key(route: Route) -> _Key:
-    return route.mode, route.b, route.run
-
-
-def _factor(resident: WeightHandle, piece: OperandPart, mode: Mode) -> Factor:
-    n, k = shape_of(piece.matrix)
-
-    def multiply(a: Matrix, out: Array) -> None:
-        resident.multiply(public(a), out)
-
-    @cache
-    def totals() -> Array:
-        out = np.empty((1, n), mode.c)
-        resident.multiply(np.ones((1, k), np.int8), out)
-        return out.reshape(-1)
-
-    return Factor(multiply, *piece[1:], totals)
-
-
-def _reader(b: Matrix, route: Route, residents: list[WeightHandle]) -> Callable[[], Matrix]:
-    """A function that gives `b` again: from the device, if its pieces there have lost nothing."""
+def _reader(b: Matrix, route: Route, handles: list[WeightHandle]) -> Callable[[], Matrix]:
+    """A function that gives `b` again: from the device, if its parts there have lost nothing."""
 
     def read(type_name: str) -> Array:
-        return restore([resident.read().T for resident in residents], type_name)
+        return restore([swapped(handle.read()) for handle in handles], type_name)
 
     if not isinstance(b, QuantizedRows):
-        type_name = type_of(b).type
-        if type_name not in ("int64", "uint64") or route.mode.b == "int64":
+        type_name = type_of(b).name
+        if type_name not in ("int64", "uint64") or route.mode.b == "int64":  # float64 rounds them
             return partial(read, type_name)
-        b = b.copy()  # float64 has rounded it
     elif route.b == "same":
-        return lambda: residents[0].read()._rows_along(0)
+        return lambda: handles[0].read().rows(-2)
     elif b.format == route.mode.b == "int8":
-        rest = b._replace(data=np.empty(0, np.uint8))
+        rest = snapshot(b._replace(data=np.empty(0, np.uint8)))
+        assert isinstance(rest, QuantizedRows)
         return lambda: rest._replace(data=np.ascontiguousarray(read("int8")).view(np.uint8))
-    return lambda: b
+    return partial(_same, snapshot(b))
+
+
+def _same(b: Matrix) -> Matrix:
+    return b

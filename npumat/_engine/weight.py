@@ -1,111 +1,87 @@
-"""One 2-D weight on one device: takes a route, and runs its primitive products."""
+"""B on one device, for a single call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from npumat._devices.device import Device
-from npumat._dtypes import Array, by_name
-from npumat._errors import UnsupportedError
-from npumat._lowering.operand_types import Matrix, shape_of, type_of
-from npumat._lowering.parts import OperandPart, encode
-from npumat._lowering.routes import Request, Route
-from npumat._lowering.sums import Factor, add_up
-from npumat._quant import from_rows
-from npumat._quant.rows import QuantizedRows
+from npumat._devices.connection import Connection
+from npumat._devices.guard import load
+from npumat._dtypes import Array
+from npumat._engine.executable import Executable
+from npumat._engine.plan import Signature
+from npumat._errors import AbsentError
+from npumat._lowering.batches import matrices
+from npumat._lowering.operand_types import Matrix, as_public, swapped
+from npumat._lowering.parts import OperandPart
 from npumat.backend import Backend, Mode
 
-T = TypeVar("T")
+#: A larger batch is converted a matrix at a time, to bound the scratch memory.
+_LARGEST_CONVERTED_BATCH = 2**24
 
 
-class Product:
-    """B [N,K] for a single call: each piece is loaded, used and freed in one go."""
+class DeviceWeight:
+    """B [..., N, K], borrowed from the caller. Each part is loaded, used and freed in one go."""
 
-    def __init__(self, device: Device, b: Matrix) -> None:
-        self.device = device
-        self.form = type_of(b)
-        self.n, self.k = shape_of(b)
-        #: The caller's own B, for as long as it is read in place.
+    __slots__ = ("borrowed", "connection", "plans", "shape")
+
+    def __init__(self, connection: Connection, b: Matrix) -> None:
+        self.connection = connection
         self.borrowed: Matrix | None = b
+        self.shape = b.shape
+        #: The executables to try for each signature, in order.
+        self.plans: dict[Signature, list[Executable]] = connection.plans
 
     def source(self) -> Matrix:
+        """B itself."""
         assert self.borrowed is not None
         return self.borrowed
 
-    def sums(
-        self, a: Matrix, need: Request, out: Array | None = None, precise: bool = False
-    ) -> Array:
-        """The unrounded [M,N] sums: a new array, or `out` if they could go straight there."""
-        return self.attempt(a, need, lambda route: self.run(a, route, out, precise))
+    def matrices(self) -> Iterable[DeviceWeight]:
+        """Those of a batch, in C order."""
+        return (DeviceWeight(self.connection, b) for b in matrices(self.source()))
 
-    def attempt(self, a: Matrix, need: Request, use: Callable[[Route], T]) -> T:
-        """`use` on the route that should multiply `a`."""
-        if need.strategy != "autotune":
-            return self.first_route(need, use)
-        from npumat._engine.autotune import fastest
+    def parts(self, executable: Executable) -> list[OperandPart]:
+        """B as `multiply` takes it."""
+        if len(self.shape) > 2:
+            self.check_batch(executable)
+        return executable.encode_b(self.borrowed)
 
-        return use(fastest(self, a, need))
+    def check(self, executable: Executable) -> list[OperandPart]:
+        """The parts, once the backend has agreed to take them."""
+        parts, connection = self.parts(executable), self.connection
+        for part in parts if len(self.shape) == 2 and self.borrowed is not None else ():
+            columns = swapped(as_public(part.matrix))
+            connection.call(connection.backend.check, executable.mode, columns)
+        return parts
 
-    def first_route(self, need: Request, use: Callable[[Route], T]) -> T:
-        """`use` on the cheapest route that it does not refuse."""
-        refusals = []
-        for route in self.device._sound_routes(need):
-            try:
-                return use(route)
-            except UnsupportedError as error:
-                refusals.append(str(error))
-        raise UnsupportedError("; ".join(dict.fromkeys(refusals)))
+    def check_batch(self, executable: Executable) -> None:
+        small = executable.route.b == "same" or math.prod(self.shape) <= _LARGEST_CONVERTED_BATCH
+        if not (small and self.connection.takes_batches(executable.mode)):
+            raise AbsentError
 
-    def run(self, a: Matrix, route: Route, out: Array | None, precise: bool) -> Array:
-        factors = self.factors(route)
-        pieces = encode(a, route, "a")
-        c = by_name(route.mode.c)
-        if out is None or out.dtype != c or len(factors) > 1 or len(pieces) > 1:
-            out = np.empty((shape_of(a)[0], self.n), c)
-        return add_up(pieces, factors, out, precise=precise)
+    def multiply(self, mode: Mode, a: Matrix, b: OperandPart, out: Array) -> None:
+        connection, columns = self.connection, swapped(as_public(b.matrix))
+        connection.call(_multiply_once, connection.backend, mode, as_public(a), columns, out)
 
-    def pieces(self, route: Route) -> list[OperandPart]:
-        """B's pieces, once the backend has agreed to take them."""
-        return self._agreed(encode(self.source(), route, "b"), route.mode)
+    def totals(self, mode: Mode, b: OperandPart, a: OperandPart) -> Array:
+        """The sums along K of a part in integers, which meets `a`."""
+        totals: Array = b.matrix.sum(axis=-1, dtype=np.int32)
+        return totals
 
-    def _agreed(self, pieces: list[OperandPart], mode: Mode) -> list[OperandPart]:
-        for piece in pieces:
-            self.device._guard.call(self.device._backend.check, mode, public(piece.matrix).T)
-        return pieces
+    def prefer(self, signature: Signature, executable: Executable) -> None:
+        """Told when an executable has served after cheaper ones refused."""
 
-    def factors(self, route: Route) -> list[Factor]:
-        """B's pieces, ready to multiply."""
-
-        def multiply(b: Matrix, a: Matrix, out: Array) -> None:
-            self.device._guard.call(once, backend, route.mode, public(a), public(b).T, out)
-
-        backend = self.device._backend
-        return [
-            Factor(partial(multiply, piece.matrix), *piece[1:], partial(_row_totals, piece.matrix))
-            for piece in self.pieces(route)
-        ]
-
-    def keep_only(self, routes: list[Route]) -> None:
-        """Free what is loaded for any but these routes."""
+    def keep_only(self, executables: list[Executable]) -> None:
+        """Free what is loaded for any but these."""
 
 
-def once(backend: Backend, mode: Mode, a: Any, b: Any, out: Array) -> None:
-    weight = backend.load(mode, b, keep=False)
+def _multiply_once(backend: Backend, mode: Mode, a: Any, b: Any, out: Array) -> None:
+    weight = load(backend, mode, b, False)
     try:
         weight.multiply(a, out)
     finally:
         weight.close()
-
-
-def public(x: Matrix) -> Any:
-    """A matrix as backends and users see it."""
-    return from_rows(x) if isinstance(x, QuantizedRows) else x
-
-
-def _row_totals(matrix: Any) -> Array:
-    totals: Array = matrix.sum(axis=1, dtype=np.int32)
-    return totals

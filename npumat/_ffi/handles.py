@@ -7,22 +7,25 @@ needs. A forked child never releases what its parent made.
 
 from __future__ import annotations
 
-import logging
-import operator
-import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-from npumat._errors import Error, UnavailableError
-from npumat._ffi.signals import SignalsHeld
+from npumat._errors import DeviceError, Error
+from npumat._ffi.fork import Origin
+from npumat._ffi.log import log
+from npumat._ffi.signals import SignalsHeld, SignalsResent
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Closing")
 _OWNER = object()
 #: Called with each new Handle. The pytest plugin looks for leaks through this.
 observers: list[Callable[[Handle[Any]], None]] = []
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
 
 
 class Closing:
@@ -45,15 +48,14 @@ class _Resource:
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
-        self.pid = os.getpid()
+        self.origin = Origin()
         self.value: Any = None
         self.users: set[object] = {_OWNER}
         self.parents: list[_Resource] = []
         self.release: list[Callable[[Any], object]] = []  # popped, so it runs once
 
     def join(self, user: object) -> None:
-        if self.pid != os.getpid():
-            raise UnavailableError(forked_message(self.kind))
+        self.origin.check(self.kind)
         self.users.add(user)
         if _OWNER not in self.users:
             self.leave(user)
@@ -61,7 +63,7 @@ class _Resource:
 
     def leave(self, user: object) -> None:
         self.users.discard(user)
-        if self.users or self.pid != os.getpid():
+        if self.users or self.origin.inherited:
             return
         with SignalsHeld():
             try:
@@ -81,10 +83,12 @@ class _Resource:
                 self.leave_parents()
 
     def leave_quietly(self, user: object) -> None:
-        try:
-            self.leave(user)
-        except Error as error:
-            logging.getLogger("npumat").debug("releasing a dropped %s: %s", self.kind, error)
+        """For finalisers."""
+        with SignalsResent():
+            try:
+                self.leave(user)
+            except Error as error:
+                log("debug", "releasing a dropped %s: %s", self.kind, error)
 
 
 class _Borrow(Generic[T]):
@@ -165,21 +169,13 @@ class Handle(Closing, Generic[T]):
             self._resource.leave(_OWNER)
 
 
-def expect(value: Any, kind: type, name: str) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
-
-
-def whole_number(value: Any, name: str, least: int = 0, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= operator.index(value) <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
-    return operator.index(value)
-
-
-def forked_message(what: str) -> str:
-    return (
-        f"the {what} belongs to the process that this one was forked from; "
-        "open it again here, or use the 'spawn' start method"
-    )
+def close_all(things: Iterable[Closable]) -> None:
+    """Close every one, and then raise the first failure."""
+    errors = []
+    for thing in list(things):
+        try:
+            thing.close()
+        except DeviceError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import threading
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from npumat._errors import UnavailableError
+from npumat._ffi.fork import NoFork
+from npumat._ffi.signals import SignalsHeld
 
 _parsing = threading.RLock()
 
@@ -40,7 +43,7 @@ def declarations(header: str) -> str:
 
 def ffi_for(header: str, prelude: str = "") -> Any:
     """The one cffi FFI of a header. `prelude` declares what differs between platforms."""
-    with _parsing:
+    with NoFork(), _parsing:
         return _parse(header, prelude)
 
 
@@ -93,6 +96,12 @@ class Library:
         return f"<Library {self.path}>"
 
 
+def invoke(lib: Library, function: str, *arguments: Any) -> Any:
+    """Call a C function. Signals wait: a virtual runtime would lose a handler's exception."""
+    with SignalsHeld():
+        return getattr(lib, function)(*arguments)
+
+
 def constant(ffi: Any, name: str) -> int:
     """The value of an enumerator or a `#define`."""
     return int(getattr(_constants(ffi), name))
@@ -110,14 +119,11 @@ class SharedObject:
     """
 
     def __init__(self, path: str, flags: int = 0) -> None:
-        import ctypes
-
-        self._loaded = ctypes.CDLL(path, flags)
+        with NoFork():
+            self._loaded = ctypes.CDLL(path, flags)
         self.path = path if os.path.dirname(path) else _mapped_path(path)
 
     def address_of(self, name: str) -> int | None:
-        import ctypes
-
         function = getattr(self._loaded, name, None)
         return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 

@@ -1,34 +1,92 @@
-"""Holds Ctrl-C back while a C handle has no owner yet, or a device is in the middle of a job."""
+"""Holds signals back while a C handle has no owner yet, or a device is in the middle of a job.
+
+Python runs a signal's handler between any two bytecodes of the main thread, and the handler may
+raise: Ctrl-C, a SIGALRM time-out, `sys.exit` on SIGTERM. No `try` block is safe from that, and an
+exception inside a C callback is lost. So for a while the handlers are replaced by one that only
+takes note.
+"""
 
 from __future__ import annotations
 
 # The signal module's wrappers convert to enums, which costs more than a small product.
 import _signal  # type: ignore[import-not-found]
+import _thread
+from itertools import compress
 from typing import Any
+
+_NUMBERS = tuple(sorted(_signal.valid_signals()))
+#: The threads that are inside a SignalsHeld block.
+_holding: set[int] = set()
 
 
 class SignalsHeld:
-    """A `with` block at whose end a SIGINT that arrived inside it is delivered."""
+    """A `with` block at whose end the signals that arrived inside it are handled. It may nest."""
 
-    __slots__ = ("_handler", "_pending")
+    __slots__ = ("_handlers", "_pending", "_thread")
 
     def __enter__(self) -> None:
-        self._pending: tuple[Any, ...] | None = None
-        self._handler = _signal.getsignal(_signal.SIGINT)
-        if not callable(self._handler):
-            self._handler = None
+        self._thread = 0
+        thread = _thread.get_ident()
+        if thread in _holding:
             return
+        self._handlers: dict[int, Any] = {}
+        self._pending: dict[int, Any] = {}
         try:
-            _signal.signal(_signal.SIGINT, self._hold)
-        except ValueError:  # not the main thread, so no handler runs here
-            self._handler = None
+            for number in compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS))):
+                self._handlers[number] = _signal.getsignal(number)
+                _signal.signal(number, self)
+        except BaseException as error:
+            self._restore()
+            # A ValueError from `signal` itself, with no handler's frame under it, says that this
+            # is not the main thread. No handler runs here, then.
+            if type(error) is not ValueError or error.__traceback__.tb_next:  # type: ignore[union-attr]
+                raise
+        self._thread = thread
+        _holding.add(thread)
 
-    def _hold(self, *arguments: Any) -> None:
-        self._pending = arguments
+    def __call__(self, number: int, frame: Any) -> None:
+        """The replacement handler. Before and after the block, it passes the signal on."""
+        if self._thread == _thread.get_ident():
+            self._pending[number] = frame
+        else:
+            self._handlers[number](number, frame)
 
     def __exit__(self, *_: object) -> None:
-        if self._handler is not None:
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self._pending is not None:
-                pending, self._pending = self._pending, None
-                self._handler(*pending)
+        if not self._thread:
+            return
+        _holding.discard(self._thread)
+        try:
+            self._thread = 0
+            self._restore()
+        except BaseException:
+            self._restore()
+            raise
+        finally:
+            if self._pending:
+                self._deliver()
+
+    def _restore(self) -> None:
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) is self:
+                _signal.signal(number, handler)
+
+    def _deliver(self) -> None:
+        number = min(self._pending)
+        try:
+            self._handlers[number](number, self._pending.pop(number))
+        finally:
+            if self._pending:
+                self._deliver()
+
+
+class SignalsResent(SignalsHeld):
+    """For finalisers, whose exceptions Python drops: another thread sends the signals again."""
+
+    __slots__ = ()
+
+    def _deliver(self) -> None:
+        for number in self._pending:
+            if hasattr(_signal, "pthread_kill"):
+                _thread.start_new_thread(_signal.pthread_kill, (_thread.get_ident(), number))
+            else:
+                _thread.start_new_thread(_thread.interrupt_main, (number,))  # type: ignore[arg-type]

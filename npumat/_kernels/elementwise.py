@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from npumat._dtypes import Array, DType, name_of
@@ -11,6 +13,7 @@ _FLOATS = ("float32", "float16", "bfloat16")
 _FLOAT32 = np.dtype(np.float32)
 _SMALLEST = 512  # elements: NumPy converts fewer sooner than we can choose a kernel
 _SMALLEST_SLICE = 4096
+_SMALL_COPY = 2**14
 _BLOCK_ELEMENTS = 2**19
 
 
@@ -20,6 +23,11 @@ def convert(x: Array, dtype: DType, out: Array | None = None) -> Array:
         if x.dtype == dtype:
             return x
         out = np.empty_like(x, dtype, subok=False)
+        if _convert_new(x, out) is not None:
+            return out
+    elif x.dtype is out.dtype and x.size <= _SMALL_COPY and x.flags.c_contiguous:
+        out[...] = x
+        return out
     if _convert_in_c(x, out) is None:
         with np.errstate(all="ignore"):
             twice = name_of(out.dtype) == "bfloat16" and x.dtype.kind in "fiu" and x.itemsize > 2
@@ -37,6 +45,15 @@ def contiguous_rows(x: Array) -> Array:
     return convert(x, x.dtype, np.empty(x.shape, x.dtype))
 
 
+def padded(x: Array, rows: int, columns: int) -> Array:
+    """`x` with zeros below and to the right, and contiguous rows. A copy only if it must be."""
+    if x.shape == (rows, columns):
+        return contiguous_rows(x)
+    out = np.zeros((rows, columns), x.dtype)
+    convert(x, x.dtype, out[: x.shape[0], : x.shape[1]])
+    return out
+
+
 def rounded_to_odd(x: Array) -> Array:
     """float32 that rounds to bfloat16 as `x` should. ml_dtypes would round twice."""
     if x.dtype == _FLOAT32:
@@ -47,6 +64,21 @@ def rounded_to_odd(x: Array) -> Array:
     bits -= inexact & (np.abs(near) > np.abs(x.astype(np.float64)))
     bits |= inexact
     return near
+
+
+def _convert_new(x: Array, out: Array) -> bool | None:
+    """As `_convert_in_c`, for an `out` from `empty_like`: the usual case needs few checks."""
+    names, kernels = _float_names(x.dtype, out.dtype), native("linear")
+    if names and kernels and x.ndim == 2 and x.size and x.flags.c_contiguous and x.flags.aligned:
+        overflowed: bool = kernels.convert(names[0], x, names[1], out)
+        return overflowed
+    return None
+
+
+@cache
+def _float_names(source: DType, target: DType) -> tuple[str, str] | None:
+    names = name_of(source), name_of(target)
+    return names if source.isnative and target.isnative and set(names) <= set(_FLOATS) else None
 
 
 def _convert_in_c(x: Array, out: Array) -> bool | None:
@@ -89,7 +121,9 @@ def round_to_half(x: Array) -> tuple[Array, bool]:
     if x.dtype == np.float16:
         return x, False
     half = np.empty_like(x, np.float16, subok=False)
-    overflowed = _convert_in_c(x, half)
+    overflowed = _convert_new(x, half)
+    if overflowed is None:
+        overflowed = _convert_in_c(x, half)
     if overflowed is None:
         with np.errstate(all="ignore"):
             infinite = np.isinf(convert(x, half.dtype, half))
@@ -142,28 +176,24 @@ def _quantize_in_numpy(x: Array) -> tuple[Array, Array]:
 
 def scale_sums(
     c: Array, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
-) -> None:
-    """out = c * rows[:, None] * columns + bias, in float32; a factor or the bias may be None.
+) -> bool:
+    """out = c * rows[..., None] * columns[..., None, :] + bias, in float32; or nothing, and False.
 
-    `c` [M,N] is int32 or float32; `out` is float32. Both are C-contiguous, and may be one array.
+    It declines scales beyond 2^40 or 2^-40, which could overflow on the way. `c` is int32 or
+    float32, and may be `out`. The others are float32, or None. All are aligned and C-contiguous.
     """
-    m, n = c.shape
-    rows, columns, bias = _vector(rows, m), _vector(columns, n), _vector(bias, n)
     kernels = native("linear")
-    if kernels is not None and c.flags.aligned and out.flags.aligned:
-        kernels.scale_sums(c.dtype.kind == "i", c, rows, columns, bias, out)
-        return
+    if kernels is not None and c.ndim == 2:
+        done: bool = kernels.scale_sums(c.dtype.kind == "i", c, rows, columns, bias, out)
+        return done
+    if any(x is not None and np.abs(np.frexp(x)[1]).max() > 40 for x in (rows, columns)):
+        return False
     with np.errstate(all="ignore"):
         np.copyto(out, c, casting="unsafe")
         if rows is not None:
-            out *= rows[:, None]
+            out *= rows[..., None]
         if columns is not None:
-            out *= columns
+            out *= columns[..., None, :]
         if bias is not None:
             out += bias
-
-
-def _vector(x: Array | None, length: int) -> Array | None:
-    if x is None or (x.dtype == _FLOAT32 and x.shape == (length,) and x.flags.carray):
-        return x
-    return convert(x, _FLOAT32, np.empty(length, np.float32))
+    return True

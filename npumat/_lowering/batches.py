@@ -1,16 +1,17 @@
-"""np.matmul's shape rules, and the reduction of a batched product to 2-D ones."""
+"""np.matmul's shape rules, and how any product becomes one of matrices, or of two equal batches."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from npumat._dtypes import Array
-from npumat._lowering.operand_types import Matrix, rearrange, shape_of
-from npumat._quant.rows import QuantizedRows
+from npumat._lowering.operand_types import Matrix, rearrange
+from npumat.backend import QuantizedRows
 
 Shape = tuple[int, ...]
 
@@ -34,50 +35,80 @@ def result_shape(a: Shape, b: Shape) -> Shape:
         ) from None
 
 
-def flatten(x: Matrix) -> Matrix:
-    """[..., K] as [rows, K]."""
-    shape = shape_of(x)
-    if len(shape) == 2:
+class Folding(NamedTuple):
+    """Views a product as A [..., M, K] by B [..., N, K]. B's batch axes are the only ones left.
+
+    The axes of `a` along which all matrices meet the same B are folded into M.
+    """
+
+    #: The axes before K, once folded. Those of A may be 1 where B's are not.
+    a: Shape
+    b: Shape
+    #: The sums [..., M, N].
+    sums: Shape
+    #: If the folded axes are not together: `a`'s axes before K, and the order that groups them.
+    padded: Shape = ()
+    order: Shape = ()
+
+
+def folding(a: Shape, b: Shape) -> Folding:
+    """For the shapes as the caller gave them."""
+    n = b[-1] if len(b) > 1 else 1
+    rank = max(len(a) - 1, len(b) - 1, 1)
+    rows, b_batch = ((1,) * (rank - len(x)) + x for x in (a[:-1], (*b[:-2], 1)))
+    own = [axis for axis in range(rank) if b_batch[axis] != 1]
+    shared = [axis for axis in range(rank) if b_batch[axis] == 1]
+    batch, m = tuple(b_batch[axis] for axis in own), math.prod(rows[axis] for axis in shared)
+    found = Folding((*(rows[axis] for axis in own), m), (*batch, n), (*batch, m, n))
+    if own and any(rows[axis] != 1 and axis < own[-1] for axis in shared):
+        return found._replace(padded=rows, order=(*own, *shared))
+    return found
+
+
+def fold(a: Matrix, how: Folding) -> Matrix:
+    if how.order:
+        order = (*how.order, len(how.order))
+        a = rearrange(reshape_rows(a, how.padded), lambda part: part.transpose(order))
+    return reshape_rows(a, how.a)
+
+
+def unfold(sums: Array, how: Folding, shape: Shape) -> Array:
+    """The sums, C-contiguous in the result's `shape`."""
+    if how.order:
+        batch = how.sums[:-2]
+        shared = (how.padded[axis] for axis in how.order[len(batch) :])
+        order = (*np.argsort(how.order), len(how.order))
+        sums = np.ascontiguousarray(sums.reshape(*batch, *shared, -1).transpose(order))
+    return sums.reshape(shape)
+
+
+def reshape_rows(x: Matrix, rows: Shape) -> Matrix:
+    """`x` with these axes before K."""
+    if not isinstance(x, QuantizedRows):
+        return x.reshape(rows + x.shape[-1:])
+    return rearrange(x, lambda part: part.reshape(rows + part.shape[-1:]))
+
+
+def broadcast(x: Matrix, batch: Shape) -> Matrix:
+    if x.shape[:-2] == batch:
         return x
-    rows = math.prod(shape[:-1])
-    return rearrange(x, lambda part: part.reshape(rows, part.shape[-1]))
-
-
-def matrices(b: Matrix) -> Iterator[Matrix]:
-    """The 2-D matrices of [..., N, K] or [K], in C order."""
-    batch = shape_of(b)[:-2]
-    if not batch:
-        yield flatten(b)
-        return
-    for index in np.ndindex(batch):
-        yield take(b, index)
+    return rearrange(x, lambda part: np.broadcast_to(part, batch + part.shape[-2:]))
 
 
 def take(x: Matrix, index: Any) -> Matrix:
-    return rearrange(x, lambda part: part[index])
+    return x.select(index) if isinstance(x, QuantizedRows) else x[index]
 
 
-def partners(a: Matrix, b_batch: Shape, sums: Array) -> Iterator[tuple[Matrix, Array]]:
-    """For each of b's matrices in C order: all rows of `a` that meet it, and where they go.
-
-    `sums` is the whole result, [*batch, M, N] or, for a vector `a`, [*batch, N].
-    """
-    if len(shape_of(a)) == 1:
-        a, sums = take(a, None), sums[..., None, :]
-    batch = sums.shape[:-2]
-    a = rearrange(a, lambda part: np.broadcast_to(part, batch + part.shape[-2:]))
-    sizes = (1,) * (len(batch) - len(b_batch)) + b_batch
-    for index in np.ndindex(sizes):
-        where = tuple(i if size > 1 else slice(None) for i, size in zip(index, sizes, strict=True))
-        yield flatten(take(a, where)), sums[where]
+def matrices(x: Matrix) -> Iterator[Matrix]:
+    """The matrices of a batch, in C order."""
+    return (take(x, index) for index in product(*map(range, x.shape[:-2])))
 
 
 def stack(parts: Sequence[Matrix], batch: Shape) -> Matrix:
     """The inverse of `matrices`, for at least one matrix."""
 
     def join(arrays: Sequence[Any]) -> Array:
-        joined = arrays[0] if len(arrays) == 1 else np.stack(arrays)
-        return np.reshape(joined, batch + arrays[0].shape)
+        return np.stack(arrays).reshape(batch + arrays[0].shape)
 
     rows = [part for part in parts if isinstance(part, QuantizedRows)]
     if not rows:

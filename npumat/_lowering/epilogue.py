@@ -2,77 +2,91 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from npumat._dtypes import Array, DType, by_name, integer_range, is_float, name_of
 from npumat._kernels.elementwise import convert
-from npumat._lowering.operand_types import OperandType, holds, result_type
+from npumat._lowering.operand_types import Matrix, OperandType, holds, result_type
+from npumat._quant import decode_rows
 
 _FLOAT_RESULTS = ("float16", "bfloat16", "float32", "float64")
 _COMPLEX_RESULTS = ("complex64", "complex128")
+_FEW = 4096
 
 
 class Epilogue(NamedTuple):
-    """What happens to the sums."""
+    """The values that go into the result after the sums."""
 
-    dtype: DType
     bias: Array | None = None
-    #: Requantisation to int8: float64 scalars or [N].
+    #: Requantisation to int8: a float64 scale and an int64 zero point, each a scalar or [N].
     scale: Array | None = None
     zero_point: Array | None = None
+
+
+NO_EPILOGUE = Epilogue()
+
+
+class BiasType(NamedTuple):
+    """What planning needs to know of a bias."""
+
+    name: str
+    shape: tuple[int, ...]
+    #: Its least and greatest value, if it is integers.
+    limits: tuple[int, int] | None
 
 
 def choose_dtype(
     a: OperandType,
     b: OperandType,
     k: int,
-    bias: Array | None,
-    wanted: DType | None,
+    bias: BiasType | None,
+    wanted: str | None,
     requantized: bool,
-) -> DType:
+) -> str:
     """The result's type; an error if it could not be right."""
-    natural = result_type(a, b)
+    natural, integers = result_type(a, b), a.is_integer and b.is_integer
     if natural == "bool" and bias is not None:
         natural = "int32"
-    name = "int8" if requantized else natural if wanted is None else name_of(wanted)
-    if requantized and wanted is not None and wanted != np.int8:
+    name = "int8" if requantized else wanted or natural
+    if requantized and wanted not in (None, "int8"):
         raise TypeError(f"out_scale gives int8, so out and out_dtype cannot be {wanted}")
-    if bias is not None and bias.dtype.kind == "c" and not natural.startswith("complex"):
-        raise TypeError(f"bias is {bias.dtype}, but the product is real")
+    if bias is not None and bias.name.startswith("complex") and not natural.startswith("complex"):
+        raise TypeError(f"bias is {bias.name}, but the product is real")
     if name in _COMPLEX_RESULTS:
-        return by_name(name)
+        return name
     if natural.startswith("complex"):
         raise TypeError(f"out and out_dtype must be complex for a complex product, not {name}")
     if requantized or name in _FLOAT_RESULTS or name == natural == "bool":
-        return by_name(name)
-    if name == "bool" or not (integer_range(name) and integer_range(natural)):
-        kinds = "an integer type, " if integer_range(natural) else ""
+        return name
+    if name == "bool" or not (integer_range(name) and integers):
         raise TypeError(
-            f"out and out_dtype must be {kinds}{', '.join(_FLOAT_RESULTS)} for "
-            f"{a.type} x {b.type}, not {name}; out_scale= gives requantised int8"
+            f"out and out_dtype must be {'an integer type, ' * integers}"
+            f"{', '.join(_FLOAT_RESULTS)} for {a.name} x {b.name}, not {name}; "
+            "out_scale= gives requantised int8"
         )
-    if bias is not None and is_float(name_of(bias.dtype)):
+    if bias is not None and is_float(bias.name):
         raise TypeError(
-            f"bias is {bias.dtype}, but the result is {name}; "
+            f"bias is {bias.name}, but the result is {name}; "
             "pass an integer bias, or out_dtype=np.float32"
         )
     if a.codes and b.codes:
         _check_room(a, b, k, bias, name)
-    return by_name(name)
+    return name
 
 
-def _check_room(a: OperandType, b: OperandType, k: int, bias: Array | None, name: str) -> None:
+def _check_room(a: OperandType, b: OperandType, k: int, bias: BiasType | None, name: str) -> None:
     assert a.codes and b.codes  # noqa: PT018
     products = [x * y for x in a.codes for y in b.codes]
     low, high = k * min(products), k * max(products)
-    if bias is not None and bias.size:
-        low, high = low + int(bias.min()), high + int(bias.max())
+    if bias is not None and bias.limits:
+        low, high = low + bias.limits[0], high + bias.limits[1]
     if not _fits(low, high, name):
         remedy = "pass out_dtype=np.int64" if name != "int64" else "use a smaller bias"
         raise ValueError(
-            f"{a.type} x {b.type} with K={k}{'' if bias is None else ' and this bias'} could "
+            f"{a.name} x {b.name} with K={k}{'' if bias is None else ' and this bias'} could "
             f"overflow {name} (sums from {low} to {high}); {remedy}"
         )
 
@@ -82,43 +96,75 @@ def _fits(low: int, high: int, name: str) -> bool:
     return least <= low and high <= greatest
 
 
+def limits(x: Array) -> tuple[int, int]:
+    """The least and the greatest of some integers, or zeros if there are none."""
+    if x.size > _FEW or x.dtype.kind not in "iu":
+        return (int(x.min()), int(x.max())) if x.size else (0, 0)
+    return (x.item(x.argmin()), x.item(x.argmax())) if x.size else (0, 0)  # these start quicker
+
+
 def peak(x: Array) -> int:
     """The largest magnitude among integers."""
-    return max(-int(x.min()), int(x.max())) if x.size else 0
+    return max(map(abs, limits(x)))
 
 
-def check_wide_sums(a: Array, b_peak: int, bias: Array | None) -> None:
+def reach(x: Matrix, given: OperandType) -> int:
+    """The largest magnitude that an integer operand may hold; 0 for any other."""
+    if given.codes or not given.is_integer:
+        return max(map(abs, given.codes or (0,)))
+    assert isinstance(x, np.ndarray)
+    return peak(x)
+
+
+def check_wide_sums(a: Matrix, b_peak: int, bias: Array | None) -> None:
     """Refuse integers of over 8 bits whose sums might leave int64."""
-    reach = np.abs(a.astype(np.float64)).sum(axis=-1).max(initial=0) * b_peak
+    values = a if isinstance(a, np.ndarray) else decode_rows(a)
+    bound = np.abs(values.astype(np.float64)).sum(axis=-1).max(initial=0) * b_peak
     if bias is not None and integer_range(name_of(bias.dtype)):
-        reach += peak(bias)
-    if reach * (1 + 2.0**-40) >= 2.0**63:
+        bound += peak(bias)
+    if bound * (1 + 2.0**-40) >= 2.0**63:
         raise ValueError(
-            f"the sums of a and b could reach {reach:.3g} and overflow int64; "
+            f"the sums of a and b could reach {bound:.3g} and overflow int64; "
             "convert them to float64"
         )
 
 
-def as_addend(bias: Array) -> Array:
-    """A copy of a bias, in a type that NumPy adds quickly and that loses nothing."""
-    name = name_of(bias.dtype)
+@cache
+def addend_type(dtype: DType) -> DType:
+    """The type for a bias that NumPy adds quickly, and that loses nothing."""
+    name = name_of(dtype)
     if is_float(name) and holds("float32", name):
-        return bias.astype(np.float32)
-    return bias.astype(np.int8 if bias.dtype.kind == "V" else bias.dtype)
+        return by_name("float32")
+    return by_name("int8") if dtype.kind == "V" else dtype
 
 
-def finish(sums: Array, epilogue: Epilogue, out: Array | None) -> Array:
-    """The result, in `out` if given. `sums` is scratch, and may be `out` or become the result."""
-    name = name_of(epilogue.dtype)
-    if epilogue.bias is not None:
-        sums = _biased(sums, epilogue.bias, "float64" if epilogue.scale is not None else name)
-    if epilogue.scale is not None:
-        sums = _requantized(sums, epilogue.scale, epilogue.zero_point)
-    elif sums.dtype.kind == "i" and sums.dtype != epilogue.dtype and name != "bool" and sums.size:
-        low, high = (int(sums.min()), int(sums.max())) if integer_range(name) else (0, 0)
-        if not _fits(low, high, name):
-            raise ValueError(f"sums from {low} to {high} overflow {name}; pass out_dtype=np.int64")
-    return sums if sums is out else convert(sums, epilogue.dtype, out)
+def finish(sums: Array, dtype: DType, epilogue: Epilogue, out: Array | None, exact: bool) -> Array:
+    """The result, in `out` if given. `sums` is scratch, and may be `out` or become the result.
+
+    With `exact`, integers that a float result would round are refused.
+    """
+    bias, scale, zero_point = epilogue
+    if bias is not None:
+        sums = _biased(sums, bias, "float64" if scale is not None else name_of(dtype))
+    if scale is not None:
+        sums = _requantized(sums, scale, zero_point)
+    elif sums.dtype is not dtype and sums.dtype.kind == "i":
+        _check_integers(sums, name_of(dtype), exact)
+    return sums if sums is out else convert(sums, dtype, out)
+
+
+def _check_integers(sums: Array, result: str, exact: bool) -> None:
+    if result != "bool" and integer_range(result) and result != name_of(sums.dtype):
+        low, high = limits(sums)
+        if not _fits(low, high, result):
+            raise ValueError(
+                f"sums from {low} to {high} overflow {result}; pass out_dtype=np.int64"
+            )
+    elif exact and not np.array_equal(sums.astype(result).astype(sums.dtype), sums):
+        raise ValueError(
+            f"uint64 times a signed type gives {result}, which would round these sums; "
+            "pass out_dtype=np.int64"
+        )
 
 
 def _biased(sums: Array, bias: Array, result: str) -> Array:
@@ -130,7 +176,8 @@ def _biased(sums: Array, bias: Array, result: str) -> Array:
         sums = sums.astype(np.float64)
     else:  # for an int32 result, choose_dtype has shown that there is room
         sums = sums if result == "int32" else sums.astype(np.int64, copy=False)
-        bias = bias.astype(sums.dtype, copy=False)
+        sums += bias.astype(sums.dtype, copy=False)
+        return sums
     with np.errstate(all="ignore"):
         sums += bias
     return sums

@@ -10,7 +10,8 @@ from npumat._dtypes import Array, DType
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
 from npumat._quant import decode_rows
-from npumat._quant.rows import QuantizedRows
+from npumat._quant.formats import AFFINE_FORMATS
+from npumat.backend import QuantizedRows
 
 _FLOAT32 = np.dtype(np.float32)
 _MOST_TERMS = 3
@@ -26,7 +27,7 @@ def split(
     One term does unless `exact`, or where the values have few enough bits. A weight ("b") may be
     rounded to its scales' type.
     """
-    peers_round = name == "b" and not x.format.startswith("mx")
+    peers_round = name == "b" and x.format in AFFINE_FORMATS
     rounding = x.scales.dtype if peers_round else _FLOAT32
     if rounding == dtype and _far_from_overflow(x):
         return [(decode_rows(x, dtype), None)]

@@ -1,15 +1,18 @@
-"""What the lowering knows of an operand: its form, and the types that follow from two forms."""
+"""An operand, its type, and the types that follow from those of two operands."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from npumat._dtypes import Array, by_name, integer_range, is_float, name_of
-from npumat._quant.rows import QuantizedRows
+from npumat._dtypes import Array, DType, float_limits, integer_range, is_float, name_of
+from npumat._quant import wrap_rows
+from npumat._quant.formats import BY_OPERAND, FORMATS, Format
+from npumat._quant.packing import each_group
+from npumat.backend import QuantizedRows
 
 #: An operand [..., rows, K].
 Matrix: TypeAlias = "Array | QuantizedRows"
@@ -17,63 +20,95 @@ Matrix: TypeAlias = "Array | QuantizedRows"
 #: The `group` of an array whose groups are not runs along K.
 SCATTERED = -1
 
-# Significant bits, largest value, smallest positive value.
-_FLOATS = {
-    "float16": (11, 65504.0, 2.0**-24),
-    "bfloat16": (8, 2.0**128 - 2.0**120, 2.0**-133),
-    "float32": (24, 2.0**128 - 2.0**104, 2.0**-149),
-}
-
 
 class OperandType(NamedTuple):
     #: Named as in `Mode`: a dtype, "affine_int4", "affine_int8" or an MX format.
-    type: str
+    name: str
     #: Elements that share a scale, or 0 if all of a row do.
     group: int = 0
+    #: Whether it is an affine array that stands for the integers code - zero point.
+    integers: bool = False
 
     @property
-    def affine(self) -> bool:
-        return self.type.startswith("affine_")
+    def format(self) -> Format | None:
+        return BY_OPERAND.get(self.name)
 
     @property
     def quantized(self) -> bool:
-        return self.type.startswith(("affine_", "mx"))
+        return self.name in BY_OPERAND
+
+    @property
+    def affine(self) -> bool:
+        return self.format is not None and self.format.family == "affine"
+
+    @property
+    def element(self) -> str:
+        """The name of its dtype or of its format, such as "int4"."""
+        return self.format.name if self.format else self.name
 
     @property
     def codes(self) -> tuple[int, int] | None:
-        """The range of its integers or affine codes, if they have at most 8 bits."""
-        found = integer_range(self.type.removeprefix("affine_"))
-        return found if found and found[1] - found[0] < 256 else None
+        """The range of its integers or affine codes, if they are stored in at most 8 bits."""
+        found = self.format.codes if self.format else integer_range(self.name)
+        if found is None or found[1] - found[0] > 255:
+            return None
+        return (found[0] - found[1], found[1] - found[0]) if self.integers else found
+
+    @property
+    def is_integer(self) -> bool:
+        return self.integers or integer_range(self.name) is not None
 
 
 def type_of(x: Matrix) -> OperandType:
     if not isinstance(x, QuantizedRows):
-        return OperandType(name_of(x.dtype))
-    if x.format.startswith("mx"):
-        return OperandType(x.format, x.group_size)
+        return plain_type(x.dtype)
+    format = FORMATS[x.format]
     if x.group_index is not None:
-        return OperandType(f"affine_{x.format}", SCATTERED)
-    return OperandType(f"affine_{x.format}", x.group_size if x.group_size < x.length else 0)
+        return OperandType(format.operand, SCATTERED)
+    return OperandType(format.operand, format.block or x.group_size * (x.group_size < x.length))
 
 
-def shape_of(x: Matrix) -> tuple[int, ...]:
-    return (*x.data.shape[:-1], x.length) if isinstance(x, QuantizedRows) else x.shape
+@cache
+def plain_type(dtype: DType) -> OperandType:
+    return OperandType(name_of(dtype))
 
 
 def rearrange(x: Matrix, change: Callable[[Array], Array]) -> Matrix:
     """Apply a change that leaves the last axis alone to each array that makes up `x`."""
     if not isinstance(x, QuantizedRows):
         return change(x)
-    zero_points = None if x.zero_points is None else change(x.zero_points)
-    return x._replace(data=change(x.data), scales=change(x.scales), zero_points=zero_points)
+    return each_group(x, change)._replace(data=change(x.data))
+
+
+def snapshot(x: Matrix) -> Matrix:
+    """`x` in memory that nobody else changes. Quantised arrays are shared, unless from a file."""
+
+    def detached(array: Array) -> Array:
+        root = array if array.base is None else array.base
+        return array if isinstance(root, np.ndarray) and root.flags.owndata else array.copy()
+
+    if not isinstance(x, QuantizedRows):
+        return x.copy()
+    x = x if x.group_index is None else x._replace(group_index=detached(x.group_index))
+    return rearrange(x, detached)
+
+
+def as_public(x: Matrix) -> Any:
+    """An operand as backends and users see it."""
+    return wrap_rows(x) if isinstance(x, QuantizedRows) else x
+
+
+def swapped(x: Any) -> Any:
+    """An ndarray or a quantised array with its last two axes swapped."""
+    return x.swapaxes(-1, -2) if isinstance(x, np.ndarray) else x.T
 
 
 @cache
 def result_type(a: OperandType, b: OperandType) -> str:
     """The type of `a @ b` when the caller names none."""
-    if a.type == b.type == "bool":
+    if a.name == b.name == "bool":
         return "bool"
-    if a.codes and b.codes and not (a.quantized or b.quantized):
+    if a.codes and b.codes and a.is_integer and b.is_integer:
         return "int32"
     return np.promote_types(_promoting(a), _promoting(b)).name
 
@@ -81,19 +116,20 @@ def result_type(a: OperandType, b: OperandType) -> str:
 @cache
 def sum_type(a: OperandType, b: OperandType) -> str:
     """The type in which `a @ b` is summed."""
-    result = result_type(a, b)
-    if integer_range(result):
+    if a.is_integer and b.is_integer:
         return "int32" if a.codes and b.codes else "int64"
-    return result
+    return result_type(a, b)
 
 
-def _promoting(form: OperandType) -> str:
-    """The NumPy type that stands for a form in promotion."""
-    if form.quantized or (is_float(form.type) and form.type != "float64"):
+def _promoting(operand: OperandType) -> str:
+    """The NumPy type that stands for an operand's in promotion."""
+    if operand.integers:
+        return "int16"
+    if operand.quantized or (is_float(operand.name) and operand.name != "float64"):
         return "float32"
-    if form.codes and form.type != "bool":
-        return "int8" if form.codes[0] else "uint8"
-    return form.type
+    if operand.codes and operand.name != "bool":
+        return "int8" if operand.codes[0] else "uint8"
+    return operand.name
 
 
 @cache
@@ -108,18 +144,14 @@ def holds(target: str, source: str) -> bool:
         return False
     if target == "float64":
         return True
-    limits = _FLOATS.get("float32" if target == "complex64" else target)
-    if limits is None:
+    if target not in ("float16", "bfloat16", "float32", "complex64"):
         return False
-    integers = integer_range(source)
-    if integers:
-        return bool(integers[1] <= 2 ** limits[0])
-    bits, largest, smallest = _FLOATS.get(source) or _small_float(source)
-    return bits <= limits[0] and largest <= limits[1] and smallest >= limits[2]
-
-
-def _small_float(name: str) -> tuple[int, float, float]:
-    import ml_dtypes
-
-    info = ml_dtypes.finfo(by_name(name))
-    return info.nmant + 1, float(info.max), float(info.smallest_subnormal)
+    limits = float_limits("float32" if target == "complex64" else target)
+    if integers := integer_range(source):
+        return bool(integers[1] <= 2**limits.significant_bits)
+    bits, largest, smallest = float_limits(source)
+    return (
+        bits <= limits.significant_bits
+        and largest <= limits.largest
+        and smallest >= limits.smallest_subnormal
+    )

@@ -2,58 +2,102 @@
 
 from __future__ import annotations
 
-import math
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from npumat._dtypes import Array, by_name, is_float, name_of
+from npumat._dtypes import Array, DType, by_name, is_float, name_of
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
 from npumat._lowering.half_split import split
-from npumat._lowering.operand_types import Matrix, shape_of
-from npumat._lowering.routes import Route
+from npumat._lowering.operand_types import Matrix, OperandType
+from npumat._lowering.precision import apply_compute, to_half, to_int8, type_after_compute
+from npumat._lowering.routes import AS_CODES, Route
 from npumat._quant import decode_rows, unpack_codes
-from npumat._quant.rows import QuantizedRows
+from npumat._quant.kernel_inputs import flattened
+from npumat.backend import QuantizedRows
 
 #: The longest K whose int8 sums always fit int32.
 LONGEST_INT8_RUN = (2**31 - 1) // 128**2
 
 
-class OperandPart(NamedTuple):
-    """A part of an operand: (matrix - offsets[:, None]) * scales[:, None], from `start` along K.
+class OperandPart:
+    """(matrix - offsets[..., None]) * scales[..., None], from `start` along K.
 
-    The operand is the sum of its pieces.
+    An operand is the sum of its parts.
     """
 
-    matrix: Matrix
-    start: int = 0
-    #: float32, or float64 where float32 could overflow between the two operands' scales.
-    scales: Array | None = None
-    offsets: Array | None = None
+    __slots__ = ("matrix", "offsets", "scales", "start", "totals")
+
+    def __init__(
+        self, matrix: Any, start: int = 0, scales: Array | None = None, offsets: Array | None = None
+    ) -> None:
+        #: [..., rows, run]. For a prepared weight, its handle on the device.
+        self.matrix = matrix
+        self.start = start
+        #: float32, C-contiguous.
+        self.scales = scales
+        self.offsets = offsets
+        #: The sums of `matrix` along K, once a prepared weight has needed them.
+        self.totals: Array | None = None
 
 
-def encode(x: Matrix, route: Route, name: Literal["a", "b"]) -> list[OperandPart]:
-    """The pieces of 2-D operand `name`; UnsupportedError if its values rule the route out."""
+#: Gives an operand's parts; UnsupportedError if its values rule the route out.
+Encoder: TypeAlias = "Callable[[Any], list[OperandPart]]"
+
+
+def encoder(route: Route, side: Literal["a", "b"]) -> Encoder:
+    """How `route` takes operand `side`."""
     mode = route.mode
-    step, target = (route.a, mode.a) if name == "a" else (route.b, mode.b)
-    if step == "codes" or target == "int8":
-        pieces = _codes(x, target, _runs(shape_of(x)[1], route))
-        if is_float(mode.c) and any(piece.offsets is not None for piece in pieces):
+    step, target = (route.a, mode.a) if side == "a" else (route.b, mode.b)
+
+    def as_codes(x: Matrix) -> list[OperandPart]:
+        if step == "same" and x.shape[-1] <= LONGEST_INT8_RUN and not route.run:
+            return [OperandPart(x)]
+        parts = _codes(x, target, _runs(x.shape[-1], route), scaled=step == "codes")
+        if is_float(mode.c) and any(part.offsets is not None for part in parts):
             # Taken off rounded sums, an offset would leave their error behind: zeros would not be.
-            raise UnsupportedError(f"{mode} cannot apply the zero points of {name} exactly")
-        return pieces
+            raise UnsupportedError(f"{mode} cannot apply the zero points of {side} exactly")
+        return parts
+
+    if step in AS_CODES or target == "int8":
+        return as_codes
     if step == "same":
-        return [OperandPart(x)]
+        return lambda x: [OperandPart(x)]
     dtype = by_name(target)
-    if not isinstance(x, QuantizedRows):
-        return [OperandPart(convert(x, dtype))]
+    if step == "widen":
+        return lambda x: [OperandPart(convert(x, dtype))]
     if step == "decode":
-        decoded = decode_rows(x, by_name("float32" if target == "float32" else "float64"))
-        return [OperandPart(convert(decoded, dtype))]
-    terms = split(x, dtype, exact=step == "terms", name=name)
+        exact = by_name("float32" if target == "float32" else "float64")
+        return lambda x: [OperandPart(convert(decode_rows(x, exact), dtype))]
+    return lambda x: _terms(x, dtype, step == "terms", side)
+
+
+def activation_encoder(route: Route, given: OperandType, compute: str | None, name: str) -> Encoder:
+    """As `encoder` for A, which is of type `given`, and has not yet been through `compute`."""
+    encode = encoder(route, "a")
+    if type_after_compute(given, compute) == given:
+        return encode
+    if compute == "float16":
+        return lambda x: encode(to_half(x, name))
+
+    def as_int8(x: Matrix) -> list[OperandPart]:
+        if direct and isinstance(x, np.ndarray) and x.ndim == 2 and x.shape[1] <= LONGEST_INT8_RUN:
+            codes, scales = to_int8(x, name)
+            return [OperandPart(codes, 0, scales)]
+        return encode(apply_compute(x, given, compute, name))
+
+    direct = route.mode.a == "int8" and not route.run  # the codes go to the device as they are
+    return as_int8
+
+
+def _terms(x: QuantizedRows, dtype: DType, exact: bool, side: str) -> list[OperandPart]:
     return [
-        OperandPart(term, 0, None if scales is None else tame(scales)) for term, scales in terms
+        OperandPart(
+            term.reshape(x.shape), 0, scales if scales is None else scales.reshape(x.shape[:-1])
+        )
+        for term, scales in split(flattened(x), dtype, exact=exact, name=side)
     ]
 
 
@@ -68,44 +112,42 @@ def _runs(k: int, route: Route) -> list[slice]:
     ]
 
 
-def _codes(x: Matrix, target: str, runs: list[slice]) -> list[OperandPart]:
+def _codes(x: Matrix, target: str, runs: list[slice], *, scaled: bool) -> list[OperandPart]:
     if not isinstance(x, QuantizedRows):
         codes, offsets = _signed(x)
-        return [OperandPart(codes[:, run], run.start, None, offsets) for run in runs]
-    codes = x.data.view(np.int8) if x.format == "int8" else unpack_codes(x)
-    pieces = []
+        return [OperandPart(codes[..., run], run.start, None, offsets) for run in runs]
+    codes, parts = unpack_codes(x), []
     for run in runs:
         group = run.start // x.group_size
-        part, zeros = codes[:, run], None
-        if x.zero_points is not None and x.zero_points[:, group].any():
-            zeros = x.zero_points[:, group].astype(np.int16)
+        matrix, zeros = codes[..., run], None
+        if x.zero_points is not None and x.zero_points[..., group].any():
+            zeros = x.zero_points[..., group].astype(np.int16)
             if target not in (x.format, "int4"):  # the wider type has room for code - zero
-                part, zeros = part - zeros[:, None], None
-        scales = x.scales[:, group]
+                matrix, zeros = matrix - zeros[..., None], None
+        scales = x.scales[..., group].astype(np.float32, order="C")  # a copy, which may be kept
         if target == "bfloat16":
-            part, scales = _at_true_size(part, scales)
-        part = convert(part, by_name("int8" if target == "int4" else target))
-        pieces.append(OperandPart(part, run.start, tame(scales), zeros))
-    return pieces
+            matrix, scales = _at_true_size(matrix, scales)
+        matrix = convert(matrix, by_name("int8" if target == "int4" else target))
+        parts.append(OperandPart(matrix, run.start, scales if scaled else None, zeros))
+    return parts
 
 
 def _at_true_size(codes: Array, scales: Array) -> tuple[Array, Array]:
     """Move each scale's power of two into the codes, or bfloat16 sums could overflow needlessly."""
-    scales = scales.astype(np.float32)
     powers = np.ldexp(np.float32(1), (np.frexp(scales)[1] - 1).clip(-100, 100))
-    return codes * powers[:, None], scales / powers
+    return codes * powers[..., None], scales / powers
 
 
 def _signed(x: Array) -> tuple[Array, Array | None]:
     """Integers of up to 8 bits as int8, and the offsets that restore them."""
     if name_of(x.dtype) == "uint8":
-        return (x ^ np.uint8(128)).view(np.int8), np.full(len(x), -128, np.int16)
+        return (x ^ np.uint8(128)).view(np.int8), np.full(x.shape[:-1], -128, np.int16)
     return x.astype(np.int8, copy=False), None
 
 
 def restore(matrices: list[Array], type_name: str) -> Array:
-    """A plain operand of that type, from the matrices of its pieces."""
-    joined = matrices[0] if len(matrices) == 1 else np.concatenate(matrices, axis=1)
+    """A plain operand of that type, from the matrices of its parts."""
+    joined = matrices[0] if len(matrices) == 1 else np.concatenate(matrices, axis=-1)
     if type_name == "uint8" and joined.dtype == np.int8:
         return joined.view(np.uint8) ^ np.uint8(128)
     if joined.dtype.kind == "c" and not type_name.startswith("complex"):
@@ -113,19 +155,9 @@ def restore(matrices: list[Array], type_name: str) -> Array:
     return convert(joined, by_name(type_name))
 
 
-def tame(scales: Array) -> Array:
-    """Scales as a OperandPart holds them."""
-    scales = np.ascontiguousarray(scales, np.float32)
-    if len(scales) == 1:  # a decoding step, where three calls of NumPy would show
-        reach = abs(math.frexp(scales.item())[1])
-    else:
-        reach = np.abs(np.frexp(scales)[1]).max()
-    return scales if reach <= 40 else scales.astype(np.float64)
-
-
-def nbytes(piece: OperandPart, target: str) -> int:
-    """What a piece's matrix takes on a device, before any padding."""
-    x = piece.matrix
+def nbytes(part: OperandPart, target: str) -> int:
+    """What a part's matrix takes on a device, before any padding."""
+    x = part.matrix
     if isinstance(x, QuantizedRows):
-        return sum(part.nbytes for part in (x.data, x.scales, x.zero_points) if part is not None)
-    return (x.size + 1) // 2 if target == "int4" else x.nbytes
+        return sum(y.nbytes for y in (x.data, x.scales, x.zero_points) if y is not None)
+    return int((x.size + 1) // 2 if target == "int4" else x.nbytes)

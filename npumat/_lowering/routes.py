@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from npumat._dtypes import integer_range
 from npumat._lowering.operand_types import SCATTERED, OperandType, holds, sum_type
+from npumat._lowering.precision import type_after_compute
 from npumat.backend import Mode
 
 STRATEGIES = ("auto", "scalar", "tensor_core", "residue_first", "autotune")
@@ -18,13 +19,15 @@ _STRATEGY_TYPES = {"tensor_core": (*HALVES, "int8"), "residue_first": HALVES}
 _SHORTEST_GOOD_RUN = 16
 
 #: How an operand becomes what a mode takes:
-#: same    it is that already
-#: widen   an exact cast
-#: codes   its integers go to the device; scales and offsets are applied to the sums
-#: decode  it is dequantised to float32 or wider
-#: terms   it is dequantised to a sum of 16-bit matrices, each scaled by powers of two
-#: round   it is dequantised to one such matrix, as compute="float16" allows
-Step = Literal["same", "widen", "codes", "decode", "terms", "round"]
+#: same      it is that already
+#: widen     an exact cast
+#: codes     its integers go to the device; scales and offsets are applied to the sums
+#: integers  as codes, but there are no scales
+#: decode    it is dequantised to float32 or wider
+#: terms     it is dequantised to a sum of 16-bit matrices, each scaled by powers of two
+#: round     it is dequantised to one such matrix, as compute="float16" allows
+Step = Literal["same", "widen", "codes", "integers", "decode", "terms", "round"]
+AS_CODES = ("codes", "integers")
 
 
 class Request(NamedTuple):
@@ -54,25 +57,41 @@ def check_strategy(strategy: object) -> str:
 
 
 def routes(request: Request, modes: Sequence[Mode]) -> list[Route]:
-    if strategy_refusal(request):
+    if _strategy_refusal(request):
         return []
     wanted = {"auto", "autotune"} if request.strategy == "autotune" else {request.strategy}
     found = (_route(request, mode) for mode in modes if wanted.intersection(mode.strategies))
     return sorted(filter(None, found), key=lambda route: _cost(request, route))
 
 
-def strategy_refusal(request: Request) -> str | None:
+def refusal(request: Request, modes: Sequence[Mode]) -> str:
+    """Why there is no route, and what would give one."""
+    types = f"{request.a.name} x {request.b.name}"
+    if reason := _strategy_refusal(request):
+        return reason
+    if request.strategy != "auto" and routes(request._replace(strategy="auto"), modes):
+        return f'it has no strategy="{request.strategy}" for {types}; "auto" would work'
+    for half in HALVES:
+        if routes(request._replace(final=half), modes):
+            return f'it multiplies {types} only with out_dtype="{half}" and no bias'
+    a, b = (type_after_compute(operand, "float16") for operand in (request.a, request.b))
+    if routes(Request(a, b, lossy=True), modes):
+        return f'it cannot multiply {types} without loss; compute="float16" rounds the inputs'
+    return f"it cannot multiply {types}"
+
+
+def _strategy_refusal(request: Request) -> str | None:
     """Why the operands' types rule the strategy out on every device, if they do."""
     allowed = _STRATEGY_TYPES.get(request.strategy)
     types = {
-        "int8" if form == OperandType("affine_int8") else form.type
-        for form in (request.a, request.b)
+        "int8" if (operand.name, operand.group) == ("affine_int8", 0) else operand.name
+        for operand in (request.a, request.b)
     }
     if allowed is None or (len(types) == 1 and types.issubset(allowed)):
         return None
     return (
         f'strategy="{request.strategy}" needs two operands of one type, {" or ".join(allowed)}, '
-        f"not {request.a.type} and {request.b.type}"
+        f"not {request.a.name} and {request.b.name}"
     )
 
 
@@ -88,27 +107,29 @@ def _route(request: Request, mode: Mode) -> Route | None:
         return None
     if mode.c in HALVES and not (a in ("same", "widen") and b in ("same", "widen")):
         return None
-    if request.strategy in _STRATEGY_TYPES and mode.a != request.a.type.removeprefix("affine_"):
+    if request.strategy in _STRATEGY_TYPES and mode.a != request.a.element:
         return None
-    groups = [form.group for form, step in ((request.a, a), (request.b, b)) if step == "codes"]
+    groups = [x.group for x, step in ((request.a, a), (request.b, b)) if step in AS_CODES]
     if any(groups) and not on_integers:  # dequantising beats a float product for each group
         return None
     return Route(mode, a, b, math.gcd(*groups))
 
 
-def _step(form: OperandType, target: str, lossy: bool) -> Step | None:
-    if form.type == target:
+def _step(operand: OperandType, target: str, lossy: bool) -> Step | None:
+    if operand.name == target:
         return "codes" if target == "int4" else "same"
     if target in ("int8", "int4"):
-        if form.codes is None or form.group == SCATTERED:
+        if operand.codes is None or operand.group == SCATTERED:
             return None
-        return "codes" if target == "int8" or form.type == "affine_int4" else None
+        if target == "int4" and operand.name != "affine_int4":
+            return None
+        return "integers" if operand.integers else "codes"
     if target == "int64":
-        return "widen" if integer_range(form.type) else None
-    if not form.quantized:
-        return "widen" if holds(target, form.type) else None
+        return "decode" if operand.integers else "widen" if operand.is_integer else None
+    if not operand.quantized:
+        return "widen" if holds(target, operand.name) else None
     if target in HALVES:
-        if form.affine and form.group == 0:
+        if operand.affine and operand.group == 0:
             return "codes"
         return "round" if lossy and target == "float16" else "terms"
     return "decode" if holds(target, "float32") else None
@@ -122,37 +143,39 @@ def _cost(request: Request, route: Route) -> tuple[int, int]:
     return b, a + (route.a == "terms")
 
 
-def _effort(form: OperandType, step: Step, target: str, run: int) -> int:
+def _effort(operand: OperandType, step: Step, target: str, run: int) -> int:
     if step == "same":
         return 0
-    if step == "codes" and target in ("int8", "int4"):
+    if step in AS_CODES and target in ("int8", "int4"):
         splitting = 0 if not run else 2 if run >= _SHORTEST_GOOD_RUN else 5
-        return (target != form.type.removeprefix("affine_")) + splitting
+        return (target != operand.element) + splitting
     return 4
 
 
-def describe(request: Request, route: Route, terms: int) -> str:
-    """The route in words. `terms` is the number of matrices that make up each run of B."""
+def describe(request: Request, route: Route, terms: int, names: str) -> str:
+    """The route in words. Each run of B is the sum of `terms` matrices; `names` is "ab" or "ba"."""
     notes = [
         note
-        for name, form, step, target in (
-            ("a", request.a, route.a, route.mode.a),
-            ("b", request.b, route.b, route.mode.b),
+        for name, operand, step, target in (
+            (names[0], request.a, route.a, route.mode.a),
+            (names[1], request.b, route.b, route.mode.b),
         )
-        if (note := _note(name, form, step, target))
+        if (note := _note(name, operand, step, target))
     ]
     if terms > 1:
-        notes.append(f"b is the sum of {terms} such matrices")
+        notes.append(f"{names[1]} is the sum of {terms} such matrices")
     if route.run:
         notes.append(f"one product for each {route.run} of K")
     return "; ".join([str(route.mode), *notes])
 
 
-def _note(name: str, form: OperandType, step: Step, target: str) -> str:
-    if step == "same" or form.type == target:
+def _note(name: str, operand: OperandType, step: Step, target: str) -> str:
+    if step == "same" or operand.name == target:
         return ""
-    if not form.quantized:
-        return f"{name} converted exactly from {form.type}"
+    if not operand.quantized:
+        return f"{name} converted exactly from {operand.name}"
+    if step == "integers":
+        return f"{name}'s zero points applied on the host"
     if step == "codes":
-        return f"{name}'s {form.type.removeprefix('affine_')} codes scaled on the host"
-    return f"{name} dequantised from {form.type.removeprefix('affine_')} to {target}"
+        return f"{name}'s {operand.element} codes scaled on the host"
+    return f"{name} dequantised from {operand.element} to {target}"

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import operator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from npumat._arrays import as_array, check_size
-from npumat._devices.device import Device
+from npumat._devices.connection import Connection
 from npumat._devices.first_use import check_cross
 from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array, DType, is_float
@@ -39,11 +38,11 @@ def cross(a: Any, b: Any, axis: int = -1, *, device: DeviceLike = None) -> Array
         np.broadcast_to(x.astype(dtype, copy=False), shape).reshape(-1, 3) for x in (left, right)
     ]
 
-    def run(found: Device) -> Array:
-        found._require(f"cross in {dtype}", partial(check_cross, found._guard, dtype))
+    def run(connection: Connection) -> Array:
+        connection.require(f"cross in {dtype}", check_cross, dtype)
         if not len(rows[0]):
             return np.empty(shape, dtype)
-        return found._guard.call(found._backend.cross, *rows)
+        return connection.call(connection.backend.cross, *rows)
 
     return np.moveaxis(choose(choice, run)[0].reshape(shape), -1, axis)
 

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from npumat import _arguments as arguments
-from npumat import _shortcut as shortcut
+from npumat._arguments import Options, deliver, operand, wants_integers
 from npumat._devices.device import Device
 from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array, DType
-from npumat._engine.executable import evaluate, is_empty
-from npumat._engine.weight import Product
-from npumat._lowering.batches import Shape, flatten, matrices, partners
+from npumat._engine.plan import Call, plan
+from npumat._engine.run import outline, run
+from npumat._engine.weight import DeviceWeight
+from npumat._lowering.batches import reshape_rows
+from npumat._lowering.epilogue import check_wide_sums, reach
 from npumat._lowering.operand_types import Matrix
-from npumat._lowering.parts import encode, nbytes
-from npumat._lowering.routes import Route, describe
+from npumat._lowering.precision import apply_compute
 
 
 def matmul(
@@ -43,37 +40,30 @@ def matmul(
     `out_scale` and `out_zero_point` requantise the result to int8.
     """
     choice = parse(device)
-    plain = bias is out is out_dtype is compute is out_scale is out_zero_point is None
-    plain = plain and type(strategy) is str and strategy == "auto"
-    if plain and (result := shortcut.matmul(a, b, choice)) is not None:
-        return result
-    options = arguments.settings(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
+    options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
     place = None if out is None else arguments.target(out)
-    call, matrix, b_shape = _check(a, b, options, place)
-
-    def run(found: Device) -> Array:
-        products = (Product(found, each) for each in matrices(matrix))
-        return evaluate(found, products, b_shape, call, place)
-
-    return deliver(choose(choice, run)[0], out)
+    a, b, call = _check(a, b, options, place)
+    epilogue = options.epilogue
+    result = choose(choice, lambda found: run(DeviceWeight(found, b), a, call, epilogue, place))[0]
+    return deliver(result, out)
 
 
-def deliver(result: Array, out: Array | None) -> Array:
-    """As from np.matmul: the caller's own `out`, and a scalar rather than a 0-d array."""
-    if out is not None:
-        return out
-    return result if result.ndim else result[()]  # type: ignore[return-value, unused-ignore]
-
-
-def _check(
-    a: Any, b: Any, options: arguments.Settings, out: Array | None
-) -> tuple[arguments.Call, Matrix, Shape]:
-    integers = arguments.wants_integers(options, out)
-    left = arguments.operand(a, "a", integers=integers)
-    other = arguments.operand(b, "b", transposed=True, integers=integers)
-    shape, epilogue = arguments.check_result(left, other.shape, other.form, options, out)
-    matrix, right = arguments.right(other, options)
-    return arguments.call(left, right, options, shape, epilogue, "a"), matrix, other.shape
+def _check(a: Any, b: Any, options: Options, out: Array | None) -> tuple[Matrix, Matrix, Call]:
+    """A, B as the engine takes it, and the plan."""
+    types = options.types
+    integers = wants_integers(types, out)
+    a, a_type, a_shape = operand(a, "a", False, integers)
+    b, b_type, b_shape = operand(b, "b", True, integers)
+    call = plan(
+        a_type, a_shape, b_type, b_shape, types, None if out is None else (out.dtype, out.shape)
+    )
+    if call.signature.sums == "int64" and not call.empty:
+        check_wide_sums(a, reach(b, b_type), options.epilogue.bias)
+    if types.compute:
+        b = apply_compute(b, b_type, types.compute, "b")
+    if call.folding and len(b_shape) != 2:
+        b = reshape_rows(b, call.folding.b)
+    return a, b, call
 
 
 class Plan(NamedTuple):
@@ -101,6 +91,9 @@ class Plan(NamedTuple):
         return "\n".join(f"{label:9}{text}" for label, text in [*lines.items(), *skips])
 
 
+Plan.__module__ = "npumat"  # what its pickles name
+
+
 def explain(
     a: Any,
     b: Any,
@@ -119,35 +112,11 @@ def explain(
     Only first-use checks and autotune's timings run on a device.
     """
     choice = parse(device)
-    options = arguments.settings(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
-    call, matrix, b_shape = _check(a, b, options, None if out is None else arguments.target(out))
-
-    def outline(product: Product, rows: Matrix, route: Route) -> tuple[str, int]:
-        encode(rows, route, "a")
-        pieces = product.pieces(route)
-        terms = sum(piece.start == 0 for piece in pieces)
-        return describe(call.need, route, terms), sum(nbytes(p, route.mode.b) for p in pieces)
-
-    def look(found: Device) -> tuple[Device, str, int]:
-        if is_empty(call):
-            next(found._sound_routes(call.need))
-            return found, "nothing to multiply", 0
-        products = (Product(found, each) for each in matrices(matrix))
-        outlines = [
-            product.attempt(rows, call.need, partial(outline, product, rows))
-            for product, rows in zip(products, _rows_of_a(call, b_shape[:-2]), strict=True)
-        ]
-        routes = " | ".join(dict.fromkeys(text for text, _ in outlines))
-        return found, routes, sum(size for _, size in outlines)
-
-    (found, route, size), skipped = choose(choice, look)
+    options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
+    a, b, call = _check(a, b, options, None if out is None else arguments.target(out))
+    (route, size), chosen, skipped = choose(
+        choice, lambda found: outline(DeviceWeight(found, b), a, call)
+    )
     if compute is not None:
         route += f'; inputs rounded as compute="{compute}" allows'
-    return Plan(found, strategy, route, skipped, np.dtype(call.epilogue.dtype), size)
-
-
-def _rows_of_a(call: arguments.Call, b_batch: Shape) -> Iterable[Matrix]:
-    """The rows that meet each of b's matrices."""
-    if math.prod(b_batch) == 1:
-        return [flatten(call.a)]
-    return (rows for rows, _ in partners(call.a, b_batch, np.broadcast_to(0, call.shape)))
+    return Plan(chosen, strategy, route, skipped, call.signature.dtype, size)

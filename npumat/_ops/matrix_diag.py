@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from npumat._arrays import as_array, check_size
-from npumat._devices.device import Device
+from npumat._devices.connection import Connection
 from npumat._devices.first_use import check_matrix_diag
 from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array, DType, integer_range
@@ -48,10 +47,11 @@ def matrix_diag(
     check_size(batch + shape, array.itemsize, f"with k={k}, the result")
     diagonals = array.reshape(math.prod(batch), band[1] - band[0] + 1, length)
 
-    def run(found: Device) -> Array:
-        check = partial(check_matrix_diag, found._guard, array.dtype)
-        found._require(f"matrix_diag in {array.dtype}", check)
-        return found._guard.call(found._backend.matrix_diag, diagonals, band, shape, padding, align)
+    def run(connection: Connection) -> Array:
+        connection.require(f"matrix_diag in {array.dtype}", check_matrix_diag, array.dtype)
+        return connection.call(
+            connection.backend.matrix_diag, diagonals, band, shape, padding, align
+        )
 
     return choose(choice, run)[0].reshape(batch + shape)
 

@@ -4,23 +4,27 @@ from npumat._quant.affine import AffineArray
 from npumat._quant.base import QuantizedArray
 from npumat._quant.decode import decode_rows
 from npumat._quant.encode import quantize
+from npumat._quant.formats import FORMATS
 from npumat._quant.mx import MXArray
 from npumat._quant.packing import unpack_codes
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 __all__ = [
     "AffineArray",
     "MXArray",
     "QuantizedArray",
+    "array_class",
     "decode_rows",
-    "from_rows",
     "quantize",
     "unpack_codes",
+    "wrap_rows",
 ]
 
 
-def from_rows(rows: QuantizedRows) -> QuantizedArray:
-    """`rows` as an array [..., R, K] that is summed over its last axis. Nothing is copied."""
-    if rows.format.startswith("mx"):
-        return MXArray._wrap(rows, -1, rows.group_size)
-    return AffineArray._wrap(rows, -1, rows.group_size if rows.scales.shape[-1] != 1 else None)
+def wrap_rows(rows: QuantizedRows) -> QuantizedArray:
+    """`from_rows` without its checks, in whichever class holds the format."""
+    return array_class(rows.format)._of_rows(rows)
+
+
+def array_class(format: str) -> type[AffineArray | MXArray]:
+    return MXArray if FORMATS[format].family == "mx" else AffineArray

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from npumat._dtypes import Array
+from npumat._ffi.fork import NoFork
 from npumat._quant.base import QuantizedArray, make_rows
 from npumat._quant.checks import (
     as_integers,
@@ -18,7 +19,7 @@ from npumat._quant.checks import (
 )
 from npumat._quant.formats import AFFINE_FORMATS, check_choice
 from npumat._quant.packing import pack_codes
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 
 class AffineArray(QuantizedArray):
@@ -32,6 +33,7 @@ class AffineArray(QuantizedArray):
 
     __module__ = "npumat"
     __slots__ = ()
+    _family = "affine"
 
     def __init__(
         self,
@@ -79,17 +81,17 @@ class AffineArray(QuantizedArray):
 
         `qweight` is int32 [..., K, N/8], `qzeros` int32 [..., K/G, N/8], `scales` [..., K/G, N].
         """
-        from npumat._quant.awq import read_awq
-
+        with NoFork():
+            from npumat._quant.awq import read_awq
         return cls._imported(read_awq(qweight, qzeros, scales))
 
     def to_awq(self) -> tuple[Array, Array, Array]:
         """(qweight, qzeros, scales) in AWQ's GEMM layout, for an int4 weight with `axis` as K."""
-        from npumat._quant.awq import write_awq
-
+        with NoFork():
+            from npumat._quant.awq import write_awq
         if self.ndim < 2 or self._position < self.ndim - 2:
             raise ValueError(f"to_awq needs a matrix quantised along one of its axes, not {self}")
-        return write_awq(self._rows_along(-1 if self.axis is None else self.axis))
+        return write_awq(self.rows(-1 if self.axis is None else self.axis))
 
     @classmethod
     def from_gptq(
@@ -109,8 +111,8 @@ class AffineArray(QuantizedArray):
         [..., groups, N] and `g_idx` [K]. Version 1 stores each zero point less one. `group_size`
         is needed only where there is no `g_idx` and the shapes leave it in doubt.
         """
-        from npumat._quant.gptq import read_gptq
-
+        with NoFork():
+            from npumat._quant.gptq import read_gptq
         return cls._imported(read_gptq(qweight, qzeros, scales, g_idx, version, bits, group_size))
 
     @classmethod
@@ -130,8 +132,8 @@ class AffineArray(QuantizedArray):
         The arguments are its weight_packed, weight_scale, weight_shape, weight_zero_point and
         weight_g_idx. `group_size` is needed only if the last group is short.
         """
-        from npumat._quant.compressed_tensors import read_compressed
-
+        with NoFork():
+            from npumat._quant.compressed_tensors import read_compressed
         rows = read_compressed(packed, scale, shape, zero_point, g_idx, bits, group_size)
         return cls._imported(rows)
 

@@ -15,8 +15,8 @@ from npumat._quant.int32_packing import (
     codes_to_words,
     transposed,
 )
-from npumat._quant.packing import empty_data, logical_shape, row_blocks, unpack_codes
-from npumat._quant.rows import QuantizedRows
+from npumat._quant.packing import empty_data, row_blocks, unpack_codes
+from npumat.backend import QuantizedRows
 
 #: The column that each nibble of a word holds.
 _COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -62,7 +62,7 @@ def _by_column(words: Array) -> Array:
 
 
 def write_awq(rows: QuantizedRows) -> tuple[Array, Array, Array]:
-    *leading, n, k = shape = logical_shape(rows)
+    *leading, n, k = shape = rows.shape
     if rows.format != "int4":
         raise ValueError(f"AWQ holds int4, not {rows.format}")
     if rows.group_index is not None:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copyreg
 import math
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
+import npumat
+from npumat._arrays import as_integer
 from npumat._dtypes import Array, as_dtype, name_of
+from npumat._quant.checks import check_axis, check_rows
 from npumat._quant.decode import decode_rows
-from npumat._quant.formats import SCALE_TYPES
+from npumat._quant.formats import FORMATS, SCALE_TYPES
 from npumat._quant.indexing import split_index
-from npumat._quant.packing import each_group, logical_shape, pack_codes, unpack_codes
-from npumat._quant.rows import QuantizedRows
+from npumat._quant.packing import each_group, pack_codes, unpack_codes
+from npumat.backend import QuantizedRows
 
 _Q = TypeVar("_Q", bound="QuantizedArray")
 _PICKLE_VERSION = 1
@@ -24,6 +28,8 @@ class QuantizedArray:
     __slots__ = ("__weakref__", "_group_size", "_per_layer", "_position", "_rows")
     __array_ufunc__ = None  # so that `ndarray @ q` reaches __rmatmul__
 
+    #: Of the formats that it holds.
+    _family: ClassVar[str]
     _rows: QuantizedRows
     #: The axis of this array that is stored last. The others keep their order.
     _position: int
@@ -115,9 +121,22 @@ class QuantizedArray:
             raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype}")
         return np.moveaxis(decode_rows(self._rows, dtype), -1, self._position)
 
-    def _rows_along(self, axis: int) -> QuantizedRows:
-        """The rows for a product that sums over `axis`."""
-        axis %= self.ndim
+    @classmethod
+    def from_rows(cls: type[_Q], rows: QuantizedRows) -> _Q:
+        """The inverse of `rows`: an array [..., R, K], summed over K. Nothing is copied."""
+        check_rows(rows, cls._family)
+        return cls._of_rows(rows)
+
+    @classmethod
+    def _of_rows(cls: type[_Q], rows: QuantizedRows) -> _Q:
+        grouped = FORMATS[rows.format].block or rows.scales.shape[-1] != 1
+        return cls._wrap(rows, -1, rows.group_size if grouped else None)
+
+    def rows(self, axis: int) -> QuantizedRows:
+        """Its packed storage, for a backend whose product sums over `axis`."""
+        if axis == self._position:
+            return self._rows
+        axis = check_axis(as_integer(axis, "axis"), self.ndim, "the array")
         if axis == self._position:
             return self._rows
         if not self._per_layer:
@@ -174,15 +193,11 @@ class QuantizedArray:
         return self._with(self._compact()._replace(data=data), position)
 
     def __matmul__(self, other: Any) -> Any:
-        import npumat
-
         if hasattr(other, "__rmatmul__") and callable(other):  # a prepared weight
             return NotImplemented
         return npumat.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        import npumat
-
         return npumat.matmul(other, self)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
@@ -191,7 +206,7 @@ class QuantizedArray:
         )
 
     def __repr__(self) -> str:
-        affine_groups = self._group_size is not None and not self.format.startswith("mx")
+        affine_groups = self._group_size is not None and not FORMATS[self.format].block
         groups = f", group_size={self._group_size}" if affine_groups else ""
         name = type(self).__name__
         return f"<{name} {self.format}, shape={self.shape}, axis={self.axis}{groups}>"
@@ -201,7 +216,7 @@ class QuantizedArray:
         return {
             "version": _PICKLE_VERSION,
             "format": self.format,
-            "shape": logical_shape(rows),
+            "shape": rows.shape,
             "position": self._position,
             "group_size": self._group_size,
             "data": np.ascontiguousarray(rows.data),
@@ -228,8 +243,6 @@ class QuantizedArray:
         self._set(rows, state["position"], state["group_size"], not rows.scales.ndim)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import copyreg
-
         return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
 
 
@@ -243,6 +256,6 @@ def make_rows(
     group_index: Array | None = None,
 ) -> QuantizedRows:
     """Rows for a group size as callers give it: None for one group, or more than K."""
-    if group_size is None or (group_size > length and not format.startswith("mx")):
+    if group_size is None or (group_size > length and not FORMATS[format].block):
         group_size = max(length, 1)
     return QuantizedRows(format, data, scales, zero_points, length, group_size, group_index)

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-import operator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from npumat._arrays import as_array
+from npumat._arrays import as_array, as_integer, expect, whole_number
 from npumat._dtypes import Array, integer_range, is_float, name_of
-from npumat._quant.formats import SCALE_TYPES, group_count
-
-
-def as_integer(value: Any, name: str) -> int:
-    if not isinstance(value, (bool, np.bool_)):
-        with suppress(TypeError):
-            return operator.index(value)
-    raise TypeError(f"{name} must be an integer, not {value!r}")
+from npumat._quant.formats import FORMATS, SCALE_TYPES, check_choice, group_count, row_bytes
+from npumat.backend import QuantizedRows
 
 
 def is_untyped(x: Any) -> bool:
@@ -126,3 +118,39 @@ def owned(x: Array) -> Array:
     root = root.obj if isinstance(root, memoryview) else root
     mapped = type(root).__name__ == "mmap" and memoryview(root).readonly
     return x if mapped and x.flags.c_contiguous and x.flags.aligned else np.array(x, order="C")
+
+
+def check_rows(rows: QuantizedRows, family: str) -> None:
+    """Refuse rows whose arrays do not fit one another: the C kernels trust them."""
+    expect(rows, QuantizedRows, "rows")
+    check_choice(rows.format, [f.name for f in FORMATS.values() if f.family == family], "format")
+    format, index = FORMATS[rows.format], rows.group_index
+    length = whole_number(rows.length, "length")
+    size = whole_number(rows.group_size, "group_size", format.block or 1, format.block or 2**62)
+    leading = np.shape(rows.data)[:-1]
+    _check_part(rows.data, "data", ("uint8",), (*leading, row_bytes(format.name, length)))
+    groups = group_count(length, size) if length and index is None else np.shape(rows.scales)[-1]
+    _check_part(rows.scales, "scales", format.scale_types, (*leading, groups))
+    if format.codes is None and not (rows.zero_points is None and index is None):
+        raise ValueError(f"{format.name} has no zero_points and no group_index")
+    if rows.zero_points is not None and format.codes:
+        _check_part(rows.zero_points, "zero_points", ("int8",), (*leading, groups))
+        as_integers(rows.zero_points, "zero_points", format.codes, format.name)
+    if index is not None:
+        _check_part(index, "group_index", ("int32",), (length,))
+        as_integers(index, "group_index", (0, groups - 1), "these scales")
+    if rows.data.size and rows.data.shape[-1] > 1 and rows.data.strides[-1] != 1:
+        raise ValueError("data must be contiguous along each row")
+
+
+def _check_part(x: Any, name: str, types: tuple[str, ...], shape: tuple[int, ...]) -> None:
+    expect(x, np.ndarray, name)
+    if (
+        name_of(x.dtype) not in types
+        or x.shape != shape
+        or not (x.dtype.isnative and x.flags.aligned)
+    ):
+        raise ValueError(
+            f"{name} must be aligned {' or '.join(types)} of shape {shape}, "
+            f"not {x.dtype} of shape {x.shape}"
+        )

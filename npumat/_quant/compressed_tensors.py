@@ -22,7 +22,7 @@ from npumat._quant.int32_packing import (
     words_to_codes,
     words_to_data,
 )
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 
 def read_compressed(

@@ -12,8 +12,8 @@ from npumat._kernels.elementwise import convert
 from npumat._kernels.loader import native
 from npumat._quant.formats import MX_FORMATS, element_values, scale_values
 from npumat._quant.kernel_inputs import KERNEL_ELEMENTS, affine_arguments, as_matrix, flattened
-from npumat._quant.packing import logical_shape, per_element, row_blocks, unpack_codes
-from npumat._quant.rows import QuantizedRows
+from npumat._quant.packing import per_element, row_blocks, unpack_codes
+from npumat.backend import QuantizedRows
 
 
 def decode_rows(rows: QuantizedRows, dtype: Any = np.float32, out: Array | None = None) -> Array:
@@ -21,7 +21,7 @@ def decode_rows(rows: QuantizedRows, dtype: Any = np.float32, out: Array | None 
 
     They are computed in float32 and then rounded, except for float64, which is exact.
     """
-    shape = logical_shape(rows)
+    shape = rows.shape
     if out is None:
         check_size(shape, np.dtype(dtype).itemsize, "the dequantised array")
         out = np.empty(shape, dtype)
@@ -63,7 +63,7 @@ def _decode_in_c(kernels: Any, rows: QuantizedRows, out: Array) -> None:
 def _values(rows: QuantizedRows, dtype: Any) -> Array:
     codes = unpack_codes(rows)
     values: Array
-    if rows.format.startswith("mx"):
+    if rows.format in MX_FORMATS:
         values = element_values(rows.format).astype(dtype).take(codes)
         scales = scale_values().take(rows.scales)
     else:

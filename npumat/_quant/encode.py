@@ -9,6 +9,8 @@ import numpy as np
 from npumat._arrays import as_array, check_size
 from npumat._quant.affine import AffineArray
 from npumat._quant.checks import check_axis, check_group_size
+from npumat._quant.encode_affine import encode_affine
+from npumat._quant.encode_mx import encode_mx
 from npumat._quant.formats import BLOCK, FORMATS, MX_FORMATS, SCALE_MODES, check_choice
 from npumat._quant.mx import MXArray, check_mx_axis
 
@@ -64,8 +66,6 @@ def quantize(
     check_size(x.shape, 1, "the quantised array")
 
     if format in MX_FORMATS:
-        from npumat._quant.encode_mx import encode_mx
-
         position = check_mx_axis(axis, x.ndim, "x")
         if check_group_size(group_size, position) not in (None, BLOCK):
             raise ValueError(f"group_size is always {BLOCK} for {format}, not {group_size}")
@@ -73,8 +73,6 @@ def quantize(
             raise ValueError(f"symmetric, scale and zero_point are for int8 and int4, not {format}")
         rows = encode_mx(np.moveaxis(x, position, -1), format, scale_mode)
         return MXArray._wrap(rows, position, BLOCK)
-
-    from npumat._quant.encode_affine import encode_affine
 
     if scale_mode != "floor":
         raise ValueError(f"scale_mode is for the MX formats, not {format}")

@@ -13,7 +13,7 @@ from npumat._quant.checks import as_integers, as_scales, narrowed, owned, per_gr
 from npumat._quant.formats import AFFINE_FORMATS, group_count
 from npumat._quant.kernel_inputs import affine_arguments, as_matrix, flattened, float_matrices
 from npumat._quant.packing import each_group, empty_data, pack_into, per_element
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 #: The smallest normal number and the largest.
 _RANGES = {"float16": (2.0**-14, 65504.0), "bfloat16": (2.0**-126, 2.0**128 - 2.0**120)}

@@ -11,7 +11,7 @@ from npumat._quant.checks import narrowed
 from npumat._quant.formats import BLOCK, MX_FORMATS, NAN_SCALE, Element, group_count
 from npumat._quant.kernel_inputs import as_matrix, float_matrices
 from npumat._quant.packing import empty_data, pack_into
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 _MANTISSA = 2**23 - 1
 _INFINITY = 0x7F800000

@@ -31,17 +31,47 @@ class Element(NamedTuple):
     largest: float
 
 
-MX_FORMATS = {
-    "mxfp8_e4m3": Element("float8_e4m3fn", 8, 3, -6, 8, 448.0),
-    "mxfp8_e5m2": Element("float8_e5m2", 8, 2, -14, 15, 57344.0),
-    "mxfp6_e2m3": Element("float6_e2m3fn", 6, 3, 0, 2, 7.5),
-    "mxfp6_e3m2": Element("float6_e3m2fn", 6, 2, -2, 4, 28.0),
-    "mxfp4_e2m1": Element("float4_e2m1fn", 4, 1, 0, 2, 6.0),
-    "mxint8": Element("int8", 8, 6, 0, 0, 127 / 64),
+class Format(NamedTuple):
+    name: str
+    #: "affine": integer codes with float scales. "mx": small floats with power-of-two scales.
+    family: str
+    #: Its name in a backend's `Mode`.
+    operand: str
+    bits: int
+    #: The types that its scales may have.
+    scale_types: tuple[str, ...]
+    #: The group size, if the format fixes it.
+    block: int | None = None
+    #: The least and greatest code, if codes are integers.
+    codes: tuple[int, int] | None = None
+    element: Element | None = None
+
+
+def _affine(name: str, bits: int) -> Format:
+    half = 2 ** (bits - 1)
+    return Format(name, "affine", f"affine_{name}", bits, SCALE_TYPES, codes=(-half, half - 1))
+
+
+def _mx(name: str, element: Element) -> Format:
+    return Format(name, "mx", name, element.bits, ("uint8",), BLOCK, element=element)
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        _affine("int8", 8),
+        _affine("int4", 4),
+        _mx("mxfp8_e4m3", Element("float8_e4m3fn", 8, 3, -6, 8, 448.0)),
+        _mx("mxfp8_e5m2", Element("float8_e5m2", 8, 2, -14, 15, 57344.0)),
+        _mx("mxfp6_e2m3", Element("float6_e2m3fn", 6, 3, 0, 2, 7.5)),
+        _mx("mxfp6_e3m2", Element("float6_e3m2fn", 6, 2, -2, 4, 28.0)),
+        _mx("mxfp4_e2m1", Element("float4_e2m1fn", 4, 1, 0, 2, 6.0)),
+        _mx("mxint8", Element("int8", 8, 6, 0, 0, 127 / 64)),
+    )
 }
-#: The least and greatest code.
-AFFINE_FORMATS = {"int8": (-128, 127), "int4": (-8, 7)}
-FORMATS = (*AFFINE_FORMATS, *MX_FORMATS)
+BY_OPERAND = {format.operand: format for format in FORMATS.values()}
+MX_FORMATS = {name: format.element for name, format in FORMATS.items() if format.element}
+AFFINE_FORMATS = {name: format.codes for name, format in FORMATS.items() if format.codes}
 
 
 def check_choice(value: Any, choices: Collection[str], argument: str) -> None:
@@ -51,7 +81,7 @@ def check_choice(value: Any, choices: Collection[str], argument: str) -> None:
 
 def is_packed(format: str) -> bool:
     """Whether two codes share a byte."""
-    return format in ("int4", "mxfp4_e2m1")
+    return FORMATS[format].bits == 4
 
 
 def row_bytes(format: str, length: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npumat._quant.checks import as_integer
+from npumat._arrays import as_integer
 from npumat._quant.formats import group_count
 from npumat._quant.int32_packing import (
     PER_WORD,
@@ -20,7 +20,7 @@ from npumat._quant.int32_packing import (
     words_to_codes,
     words_to_data,
 )
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 _ONES = {"int4": np.uint32(0x11111111), "int8": np.uint32(0x01010101)}
 

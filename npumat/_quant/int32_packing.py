@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from npumat._arrays import as_array
+from npumat._arrays import as_array, as_integer
 from npumat._dtypes import Array, name_of
-from npumat._quant.checks import as_integer, as_integers, as_scales, check_group_size, is_untyped
+from npumat._quant.checks import as_integers, as_scales, check_group_size, is_untyped
 from npumat._quant.formats import SCALE_TYPES, group_count, row_bytes
 from npumat._quant.packing import each_group, empty_data, pack_codes, row_blocks, unpack_codes
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 #: XOR with this turns a byte of offset codes into two's complement, and back.
 SIGN_BITS = {"int4": np.uint8(0x88), "int8": np.uint8(0x80)}

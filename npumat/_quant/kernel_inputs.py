@@ -11,7 +11,7 @@ from npumat._dtypes import Array, name_of
 from npumat._kernels.elementwise import convert
 from npumat._quant.formats import SCALE_TYPES
 from npumat._quant.packing import each_group, row_blocks
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 _FLOAT32 = np.dtype(np.float32)
 #: A copy of this many elements stays in the cache, and has work for several threads.

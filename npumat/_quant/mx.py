@@ -12,7 +12,7 @@ from npumat._quant.base import QuantizedArray
 from npumat._quant.checks import as_integers, check_axis, is_untyped, owned, per_group
 from npumat._quant.formats import BLOCK, MX_FORMATS, check_choice
 from npumat._quant.packing import pack_codes
-from npumat._quant.rows import QuantizedRows
+from npumat.backend import QuantizedRows
 
 _E8M0 = "float8_e8m0fnu"
 
@@ -27,6 +27,7 @@ class MXArray(QuantizedArray):
 
     __module__ = "npumat"
     __slots__ = ()
+    _family = "mx"
 
     def __init__(self, codes: Any, scales: Any, *, format: str, axis: int) -> None:
         check_choice(format, MX_FORMATS, "format")

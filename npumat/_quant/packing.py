@@ -1,4 +1,4 @@
-"""Codes to bytes and back, and the walk that keeps scratch memory bounded."""
+"""Codes to bytes and back, a block of rows at a time, so that scratch memory stays small."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from npumat._dtypes import Array
-from npumat._quant.formats import is_packed, row_bytes
-from npumat._quant.rows import QuantizedRows
+from npumat._quant.formats import FORMATS, is_packed, row_bytes
+from npumat.backend import QuantizedRows
 
 _BLOCK_ELEMENTS = 2**17
 
@@ -29,10 +29,6 @@ def row_blocks(shape: tuple[int, ...], limit: int = _BLOCK_ELEMENTS) -> Iterator
     for outer in np.ndindex(*shape[:axis]):
         for start in range(0, shape[axis], step):
             yield (*outer, slice(start, start + step))
-
-
-def logical_shape(rows: QuantizedRows) -> tuple[int, ...]:
-    return (*rows.data.shape[:-1], rows.length)
 
 
 def empty_data(format: str, shape: tuple[int, ...]) -> Array:
@@ -59,13 +55,19 @@ def pack_into(data: Array, codes: Array, format: str) -> None:
 
 def unpack_codes(rows: QuantizedRows) -> Array:
     """One code a byte, [..., R, K]: int8 if affine, else uint8 bits. It may view `rows.data`."""
-    dtype = np.uint8 if rows.format.startswith("mx") else np.int8
-    if not is_packed(rows.format):
-        return rows.data.view(dtype)
-    codes: Array = np.empty(logical_shape(rows), dtype)
+    return unpack(rows.data, rows.format, rows.length)
+
+
+def unpack(data: Array, format: str, length: int) -> Array:
+    """The inverse of `pack_codes`."""
+    signed = FORMATS[format].codes is not None
+    dtype = np.int8 if signed else np.uint8
+    if not is_packed(format):
+        return data.view(dtype)
+    codes: Array = np.empty((*data.shape[:-1], length), dtype)
     for block in row_blocks(codes.shape):
-        spread = spread_nibbles(rows.data[block]).view(dtype)[..., : rows.length]
-        codes[block] = (spread << 4) >> 4 if rows.format == "int4" else spread
+        spread = spread_nibbles(data[block]).view(dtype)[..., :length]
+        codes[block] = (spread << 4) >> 4 if signed else spread
     return codes
 
 

@@ -7,9 +7,10 @@ from dataclasses import asdict
 from typing import Any
 
 from npumat._dtypes import Array
+from npumat._ffi.handles import close_all
 from npumat.backend import Backend, Mode, Weight
 from rknpu._backend.cache import Cache
-from rknpu._backend.memory import Heap, close_all
+from rknpu._backend.memory import Heap
 from rknpu._backend.tiling import Tiling, Variant, alternatives, tile_matrix, variants
 from rknpu._backend.weight import NpuWeight, Totals
 from rknpu._chips import DOMAIN_BYTES, KNOWN_RUNTIME

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
-from npumat._errors import DeviceError, UnsupportedError
+from npumat import DeviceError, UnsupportedError
+from npumat._arrays import round_up
+from npumat._ffi.handles import Closable, close_all
 from rknpu._backend.core_context import Block, CoreContext, Key
-from rknpu._backend.memory import Arenas, Closable, Heap, Memory, close_all
-from rknpu._backend.tiling import PAGE, Part, Tiling, round_up
+from rknpu._backend.memory import Arenas, Heap, Memory
+from rknpu._backend.tiling import PAGE, Part, Tiling
 from rknpu._discovery import Connection
 from rknpu._system import spare_fds
 

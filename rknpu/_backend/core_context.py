@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from npumat import DeviceError, UnsupportedError
 from npumat._dtypes import Array, by_name
-from npumat._errors import DeviceError, UnsupportedError
-from npumat._ffi.handles import Handle
-from rknpu._backend.memory import NO_BYTES, Extent, Memory, close_all, forget_views
+from npumat._ffi.handles import Handle, close_all
+from rknpu._backend.memory import NO_BYTES, Extent, Memory, forget_views
 from rknpu._backend.tiling import Part, Tiling
 from rknpu._calls import FROM_DEVICE, NATIVE, NORMAL, Info, Shape
 from rknpu._capi import check

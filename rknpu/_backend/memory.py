@@ -4,37 +4,21 @@ from __future__ import annotations
 
 import traceback
 from bisect import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from npumat import DeviceError, UnsupportedError
 from npumat._dtypes import Array
-from npumat._errors import DeviceError, UnsupportedError
-from npumat._ffi.handles import Handle
+from npumat._ffi.handles import Handle, close_all
 from rknpu._discovery import Connection
 
 NO_BYTES: Array = np.empty(0, np.uint8)
 _SMALLEST_ARENA = 1 << 20
 _LARGEST_ARENA = 1 << 30
-
-
-class Closable(Protocol):
-    def close(self) -> None: ...
-
-
-def close_all(things: Iterable[Closable]) -> None:
-    """Close every one, and then raise the first failure."""
-    errors = []
-    for thing in list(things):
-        try:
-            thing.close()
-        except DeviceError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
 
 
 def forget_views(error: BaseException) -> None:

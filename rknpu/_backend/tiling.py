@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from npumat._arrays import round_up
 from rknpu._chips import (
     BITS,
     KNOWN_RUNTIME,
@@ -169,10 +170,6 @@ def row_tiles(m: int, rows: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
             size = rows[rows.index(size) - 1]
         yield start, min(m, start + size), size
         start += size
-
-
-def round_up(value: int, step: int) -> int:
-    return _ceil(value, step) * step
 
 
 def _ceil(value: int, step: int) -> int:

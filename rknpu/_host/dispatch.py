@@ -9,17 +9,17 @@ failure. The caller takes queues too, so the work gets done even where no thread
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 import weakref
-from collections import deque
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, TypeAlias
 
 from npumat._dtypes import Array
+from npumat._ffi.fork import Origin
+from npumat._ffi.signals import SignalsHeld
 from npumat._kernels.loader import native
 from rknpu._host.layout import unpack_c
 
@@ -30,21 +30,21 @@ Outcome: TypeAlias = "tuple[int, int, float]"
 
 
 class CoreDispatcher:
-    """Helper threads, started when first needed. One thread at a time may use it."""
+    """Worker threads, started when first needed. One thread at a time may use it."""
 
     def __init__(self) -> None:
         self._native: Any = None
-        self._jobs: SimpleQueue[Any] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._pid = os.getpid()
-        self._stop = weakref.finalize(self, self._jobs.put, None)
+        self._workers: list[SimpleQueue[Any]] = []
+        self._origin = Origin()
+        self._stop = weakref.finalize(self, _stop, self._workers)
         self._stop.atexit = False
 
     def run(self, queues: list[list[Step]], out: Array, add: bool) -> Outcome:
         """Returns when every queue has ended."""
         kernels = native("layout", "rknpu._host")
         if kernels is None:
-            return self._run_in_python(queues, out, add)
+            with SignalsHeld():  # or the caller might free what the workers still use
+                return self._run_in_python(queues, out, add)
         if self._native is None:
             self._native = kernels.dispatcher()
         outcome: Outcome = kernels.run(self._native, queues, out, add, out.dtype.kind == "f")
@@ -56,64 +56,47 @@ class CoreDispatcher:
         self._stop()
 
     def _run_in_python(self, queues: list[list[Step]], out: Array, add: bool) -> Outcome:
-        left = deque(queues)
-        results: list[Outcome | BaseException] = []
-        job = left, out, add, results
-        shifts = [threading.Lock() for _ in range(self._workers(len(queues) - 1))]
-        try:
-            for shift in shifts:
-                self._jobs.put((shift, job))
-            _take_queues(*job)
-            _wait(shifts)
-        except BaseException:  # from a signal handler; the caller may free what the queues use
-            left.clear()
-            _wait(shifts)
-            raise
+        done: SimpleQueue[Outcome | BaseException] = SimpleQueue()
+        jobs = [partial(_report, done, queue, out, add) for queue in queues]
+        for inbox in self._start_workers(len(jobs) - 1):
+            inbox.put(jobs.pop())
+        for job in jobs:
+            job()
         failed, seconds = (0, 0), 0.0
-        for result in results:
+        for result in [done.get() for _ in queues]:
             if isinstance(result, BaseException):
                 raise result
             failed, seconds = result[:2] if result[1] else failed, max(seconds, result[2])
         return *failed, seconds
 
-    def _workers(self, wanted: int) -> int:
-        if self._pid != os.getpid():
-            return 0
+    def _start_workers(self, wanted: int) -> list[SimpleQueue[Any]]:
+        """The inboxes of up to that many workers."""
+        if self._origin.inherited:
+            return []
         with suppress(RuntimeError):  # out of threads, or the interpreter is exiting
-            while len(self._threads) < wanted:
-                thread = threading.Thread(
-                    None, _work, "npumat-dispatcher", [self._jobs], daemon=True
-                )
-                thread.start()
-                self._threads.append(thread)
-        return min(wanted, len(self._threads))
+            while len(self._workers) < wanted:
+                inbox: SimpleQueue[Any] = SimpleQueue()
+                threading.Thread(None, _work, "npumat-core", [inbox], daemon=True).start()
+                self._workers.append(inbox)
+        return self._workers[: max(wanted, 0)]
 
 
-def _work(jobs: SimpleQueue[Any]) -> None:
-    while (work := jobs.get()) is not None:
-        with work[0]:
-            _take_queues(*work[1])
-        del work
-    jobs.put(None)
+def _work(inbox: SimpleQueue[Any]) -> None:
+    while job := inbox.get():
+        job()
+        del job  # its views would keep device memory allocated
 
 
-def _wait(shifts: list[threading.Lock]) -> None:
-    """A helper holds its lock while it works. One that has yet to take it will find no queue."""
-    for shift in shifts:
-        with shift:
-            pass
+def _stop(workers: list[SimpleQueue[Any]]) -> None:
+    while workers:
+        workers.pop().put(None)
 
 
-def _take_queues(queues: deque[Any], out: Array, add: bool, results: list[Any]) -> None:
-    while True:
-        try:
-            queue = queues.popleft()
-        except IndexError:
-            return
-        try:
-            results.append(_run_queue(queue, out, add))
-        except BaseException as error:
-            results.append(error)
+def _report(done: SimpleQueue[Any], queue: list[Step], out: Array, add: bool) -> None:
+    try:
+        done.put(_run_queue(queue, out, add))
+    except BaseException as error:
+        done.put(error)
 
 
 def _run_queue(queue: list[Step], out: Array, add: bool) -> Outcome:

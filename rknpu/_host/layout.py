@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from npumat._dtypes import Array, DType
+from npumat._kernels.elementwise import padded
 from npumat._kernels.loader import native
 
 
@@ -24,7 +25,7 @@ def pack_b(b: Array, out: Array, k: int, n: int, tile: tuple[int, int], nibbles:
             b = np.ascontiguousarray(b)
         kernels.pack_b(b, out, k, n, tile_n, tile_k, nibbles)
         return
-    tiles = _padded(b, k, n).reshape(k // tile_k, tile_k, n // tile_n, tile_n)
+    tiles = padded(b.view(f"u{b.itemsize}"), k, n).reshape(k // tile_k, tile_k, n // tile_n, tile_n)
     out[:] = _stored(tiles.transpose(2, 0, 3, 1), nibbles)
 
 
@@ -47,7 +48,8 @@ def pack_a(a: Array, out: Array, m: int, k: int, group: int, nibbles: bool) -> N
             a = np.ascontiguousarray(a)
         kernels.pack_a(a, out, m, k, group, nibbles)
         return
-    out[:] = _stored(_padded(a, m, k).reshape(m, k // group, group).transpose(1, 0, 2), nibbles)
+    groups = padded(a.view(f"u{a.itemsize}"), m, k).reshape(m, k // group, group)
+    out[:] = _stored(groups.transpose(1, 0, 2), nibbles)
 
 
 def unpack_c(c: Array, group: int, m: int, out: Array, add: bool) -> None:
@@ -65,15 +67,6 @@ def unpack_c(c: Array, group: int, m: int, out: Array, add: bool) -> None:
             out += corner
         else:
             out[...] = corner
-
-
-def _padded(x: Array, rows: int, columns: int) -> Array:
-    x = x.view(f"u{x.itemsize}")
-    if x.shape == (rows, columns):
-        return x
-    padded = np.zeros((rows, columns), x.dtype)
-    padded[: x.shape[0], : x.shape[1]] = x
-    return padded
 
 
 def _stored(x: Array, nibbles: bool) -> Array:

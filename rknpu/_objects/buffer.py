@@ -15,9 +15,10 @@ from weakref import WeakSet
 
 import numpy as np
 
+from npumat import DeviceError, UnavailableError
+from npumat._arrays import whole_number
 from npumat._dtypes import Array, as_dtype
-from npumat._errors import DeviceError, UnavailableError
-from npumat._ffi.handles import Closing, Handle, whole_number
+from npumat._ffi.handles import Closing, Handle
 from rknpu._calls import FROM_DEVICE, MAX_BUFFER, TO_DEVICE
 from rknpu._discovery import Connection
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npumat import UnavailableError, UnsupportedError
+from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array
-from npumat._errors import UnavailableError, UnsupportedError
-from npumat._ffi.handles import Closing, Handle, expect, whole_number
-from rknpu._backend.memory import close_all
+from npumat._ffi.handles import Closing, Handle, close_all
 from rknpu._calls import FROM_DEVICE, PER_LAYER, TO_DEVICE, Info
 from rknpu._capi import check
 from rknpu._chips import TYPES
@@ -54,7 +54,7 @@ class Context(Closing):
     def __init__(self, npu: Connection, info: Info) -> None:
         rules.check_info(info, npu.chip, npu.version)
         self._npu, self._info, self._type = npu, info, TYPES[info.type]
-        self._lib, self._lock = npu.calls.lib, npu.calls.lock
+        self._lib, self._library_lock = npu.calls.lib, npu.calls.lock
         self._lock = threading.RLock()
         self._bindings: dict[tuple[Any, ...], _Binding] = {}
         self._shape = info.shapes[0]
@@ -172,9 +172,9 @@ class Context(Closing):
             self._select(context)
             if self._b != self._key("B"):
                 self._set_io_mem(context, "B", b)
-            self._lock.shared(a.buffer._sync_window, context, a_memory, TO_DEVICE)
+            self._library_lock.shared(a.buffer._sync_window, context, a_memory, TO_DEVICE)
             self._call("rknn_matmul_run", context)
-            self._lock.shared(c.buffer._sync_window, context, c_memory, FROM_DEVICE)
+            self._library_lock.shared(c.buffer._sync_window, context, c_memory, FROM_DEVICE)
 
     def read(self) -> Array:
         """C, as a new [M,N] array."""
@@ -202,7 +202,7 @@ class Context(Closing):
             yield self._handle.value
 
     def _call(self, function: str, *arguments: Any) -> None:
-        code = self._lock.shared(getattr(self._lib, function), *arguments)
+        code = self._library_lock.shared(getattr(self._lib, function), *arguments)
         check(function, code, f"{self._type.name} {self.shape}")
 
     def _element(self, name: str) -> str:
@@ -276,7 +276,7 @@ class Context(Closing):
             self._npu.calls.window(self._handle, binding.buffer._handle, binding.offset, 1).close()
         self._select(context)
         # A turn, because a B that is not native makes the library allocate.
-        with binding.window.borrow() as memory, self._lock.exclusive():
+        with binding.window.borrow() as memory, self._library_lock.exclusive():
             if name == "B":
                 self._b = None
                 binding.buffer._sync_window(context, memory, TO_DEVICE)

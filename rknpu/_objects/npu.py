@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from npumat._errors import UnsupportedError
-from npumat._ffi.handles import Closing, expect, whole_number
+from npumat import UnsupportedError
+from npumat._arrays import expect, whole_number
+from npumat._ffi.handles import Closing, close_all
 from npumat._ffi.library import Library
-from rknpu._backend.memory import close_all
 from rknpu._calls import (
     MAX_BUFFER,
     NATIVE,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from npumat._errors import UnsupportedError
+from npumat import UnsupportedError
 from rknpu._calls import (
     MAX_BUFFER,
     NATIVE,

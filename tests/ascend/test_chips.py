@@ -45,7 +45,7 @@ def test_each_family_passes_the_first_use_check_of_every_mode(chip, soc, feature
     with card(chip, soc=soc) as (device, runtime):
         (facts,) = _entry.survey(runtime.lib)
         assert (facts["name"], facts["features"]) == (soc, features.split())
-        assert {device._fault_of(mode) for mode in device._modes} <= {""}
+        assert {device._connection.fault_of(mode) for mode in device._connection.modes} <= {""}
         assert nm.cross([1, 0, 0], [0, 1, 0], device=device).tolist() == [0, 0, 1]
         assert must_run(device, "cross")
         assert must_run(device, "matrix_diag") == ("matrix_diag" in features)

@@ -24,8 +24,8 @@ def product(device, a, b, **options):
 
 
 def read_back(device, mode_types, b):
-    (mode,) = (mode for mode in device._modes if mode[:3] == mode_types)
-    weight = device._backend.load(mode, b, keep=True)
+    (mode,) = (mode for mode in device._connection.modes if mode[:3] == mode_types)
+    weight = device._connection.backend.load(mode, b, keep=True)
     try:
         return weight.read()
     finally:
@@ -108,9 +108,11 @@ def test_awq_with_one_group(chip):
 def test_other_int4_weights_are_decoded_on_the_host(b, words):
     a = whole((2, b.shape[0]), "float16", limit=2) / 16
     with card() as (device, _):
-        (mode,) = (mode for mode in device._modes if mode[:2] == ("float16", "affine_int4"))
+        (mode,) = (
+            mode for mode in device._connection.modes if mode[:2] == ("float16", "affine_int4")
+        )
         with pytest.raises(nm.UnsupportedError, match=words):
-            device._backend.check(mode, b)
+            device._connection.backend.check(mode, b)
         result, route = product(device, a, b, out_dtype=np.float16)
     assert INT4 not in route
     np.testing.assert_allclose(result, exact(a) @ exact(b), rtol=1e-3, atol=1e-6)
@@ -123,7 +125,7 @@ def test_golden_awq_and_gptq_with_a_half_result(chip):
         for case in cases:
             given, weight = golden.arrays(case), golden.int4_weight(case)
             result, route = product(device, given["x"], weight.T, out_dtype=np.float16)
-            rows = weight._rows_along(1)
+            rows = weight.rows(1)
             in_runs = rows.group_size % 32 == 0 or rows.group_size >= rows.length
             native = in_runs and rows.group_index is None and result.size > 0
             assert (INT4 in route) == native, case["id"]

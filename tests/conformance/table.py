@@ -60,7 +60,7 @@ def must_run(device, row):
     assert row in set().union(*MUST_RUN.values()), row
     name = device.name if device.name.startswith("emu") else device.name.partition(":")[0]
     if "ascend" in name:
-        name = device._backend.describe()["product"]
+        name = device._connection.backend.describe()["product"]
     return row in MUST_RUN[name]
 
 

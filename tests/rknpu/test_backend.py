@@ -77,7 +77,7 @@ def another_thread_inside(function):
 @pytest.mark.rig
 def test_every_mode_and_its_check_shapes_reach_every_core(board):
     device = board.device()
-    backend, cores = device._backend, device._backend.describe()["cores"]
+    backend, cores = device._connection.backend, device._connection.backend.describe()["cores"]
     for mode in backend.modes():
         shapes = backend.check_shapes
         used = changes(device, lambda: [assert_mode(backend, mode, *x) for x in shapes])  # noqa: B023
@@ -90,7 +90,7 @@ def test_every_mode_and_its_check_shapes_reach_every_core(board):
     "shape", [(3, 8300, 33), (2, 40, 12400), (700, 40, 70), (300, 500, 20)], ids=str
 )
 def test_each_way_of_splitting(board, shape):
-    backend = board.device()._backend
+    backend = board.device()._connection.backend
     for mode in backend.modes():
         if not mode.variant:
             assert_mode(backend, mode, *shape, keep=mode.a == "int8")
@@ -99,7 +99,7 @@ def test_each_way_of_splitting(board, shape):
 @pytest.mark.rig
 def test_without_the_c_kernels(rk3588):
     with forced("numpy"):
-        backend = rk3588.device()._backend
+        backend = rk3588.device()._connection.backend
         for mode in backend.modes():
             assert_mode(backend, mode, 5, 500, 200)
 
@@ -289,7 +289,7 @@ def test_the_memory_limit_holds(board):
 
 def test_a_weight_beyond_the_domain_is_refused_before_any_call():
     with Board("emu:rk3588") as board:
-        backend = board.device()._backend
+        backend = board.device()._connection.backend
         board.runtime.calls.clear()
         for shape in (65536, 65536), (1, 2**50), (1, 2**31), (2**31, 1):
             with pytest.raises(nm.UnsupportedError, match="IOMMU domain 0"):
@@ -301,7 +301,7 @@ def test_a_weight_beyond_the_domain_is_refused_before_any_call():
 @pytest.mark.parametrize("chip", ["rk3588", "rk3566"])
 def test_other_runtimes_get_the_safe_subset(chip, version):
     with Board(f"emu:{chip}", version=version) as board:
-        backend = board.device()._backend
+        backend = board.device()._connection.backend
         assert backend.describe()["safe_subset"]
         for mode, keep in itertools.product(backend.modes(), (True, False, False)):
             assert_mode(backend, mode, 5, 4200, 70, keep)
@@ -318,7 +318,7 @@ def test_flushes_are_counted_where_weights_must_be_cacheable():
 
 def test_autotune_has_layouts_and_core_splits():
     with Board("emu:rk3588") as board:
-        modes = board.device()._backend.modes()
+        modes = board.device()._connection.backend.modes()
     assert {
         mode.variant for mode in modes if mode.a == "int8" and mode.strategies == ("autotune",)
     } == {
@@ -331,7 +331,9 @@ def test_autotune_has_layouts_and_core_splits():
 @pytest.mark.parametrize(("version", "keep"), [(None, True), (None, False), ("1.6.0", True)])
 def test_a_failure_of_each_call_in_turn(version, keep):
     def life():
-        backend = opened[0] if opened else opened.append(board.device()._backend) or opened[0]
+        backend = (
+            opened[0] if opened else opened.append(board.device()._connection.backend) or opened[0]
+        )
         for m in 1, 20:
             assert_mode(backend, backend.modes()[0], m, 4100, 32 if version is None else 16, keep)
 

@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 
 from npumat import _arguments as arguments
+from npumat._arguments import OptionTypes
 from npumat._arrays import check_size
-from npumat._devices.device import Device
+from npumat._devices.connection import Connection
 from npumat._devices.registry import DeviceLike, choose, parse
-from npumat._dtypes import Array, DType
-from npumat._engine.weight import Product
+from npumat._dtypes import Array, DType, name_of
+from npumat._engine.plan import Call, Signature, signature
+from npumat._engine.run import run
+from npumat._engine.weight import DeviceWeight
 from npumat._kernels.elementwise import convert
 from npumat._lowering.batches import take
-from npumat._lowering.epilogue import Epilogue
-from npumat._lowering.operand_types import Matrix, OperandType, shape_of, type_of
-from npumat._lowering.precision import reduce, type_after_compute
-from npumat._lowering.routes import Request
-from npumat._ops.grouped.forward import multiply_into
+from npumat._lowering.epilogue import NO_EPILOGUE
+from npumat._lowering.operand_types import Matrix, type_of
+from npumat._lowering.precision import apply_compute
 from npumat._ops.grouped.job import Job, check_job, check_weights, floats
-from npumat._ops.grouped.native import is_native, native_backward
+from npumat._ops.grouped.native import native_backward
 from npumat._quant import decode_rows
-from npumat._quant.rows import QuantizedRows
-
-_FLOAT32 = Epilogue(np.dtype(np.float32))
+from npumat.backend import QuantizedRows
 
 
 def grouped_matmul_backward(
@@ -45,42 +44,40 @@ def grouped_matmul_backward(
     Padding rows and experts without rows get exact zeros.
     """
     choice = parse(device)
-    options = arguments.settings(None, out_dtype, compute, strategy, None, None)
-    weights = check_weights(w)
-    job = check_job(x, weights.shape, weights.form, row_experts, offsets, options)
+    types = arguments.options(None, out_dtype, compute, strategy, None, None).types
+    w, given, shape = check_weights(w)
+    job = check_job(x, shape, given, row_experts, offsets, types)
     grads = floats(grad, "grad")
-    if grads.shape != (job.rows, weights.shape[1]):
-        raise ValueError(f"grad must have shape {(job.rows, weights.shape[1])}, not {grads.shape}")
-    check_size(weights.shape, 4, "dweights")
-    run = partial(_backward, job, weights.matrix, job.routing.gather(grads), options)
-    (dinput, dweights), _ = choose(choice, run)
+    if grads.shape != (job.rows, shape[1]):
+        raise ValueError(f"grad must have shape {(job.rows, shape[1])}, not {grads.shape}")
+    check_size(shape, 4, "dweights")
+    dinput, dweights = choose(choice, partial(_backward, job, w, job.routing.gather(grads), types))[
+        0
+    ]
     return job.routing.scatter(dinput, job.rows), dweights
 
 
 def _backward(
-    job: Job, w: Matrix, grad: Array, options: arguments.Settings, device: Device
+    job: Job, w: Matrix, grad: Array, types: OptionTypes, connection: Connection
 ) -> tuple[Array, Array]:
-    def need(b: OperandType, epilogue: Epilogue) -> Request:
-        a = type_after_compute(type_of(grad), job.compute)
-        return arguments.need(a, type_after_compute(b, job.compute), options, epilogue)
+    def signature_for(b: Array, out: Array) -> Signature:
+        wanted = types._replace(out_dtype=name_of(out.dtype))
+        return signature(type_of(grad), type_of(b), 1, wanted, "grad")
 
-    def multiply(out: Array, a: Array, b: Array, name: str, epilogue: Epilogue) -> None:
-        product = Product(device, reduce(b, job.compute, name))
-        multiply_into(
-            out, product, reduce(a, job.compute, "grad"), need(type_of(b), epilogue), epilogue
-        )
+    def multiply(a: Array, b: Array, name: str, out: Array) -> None:
+        weight = DeviceWeight(connection, apply_compute(b, type_of(b), types.compute, name))
+        run(weight, a, Call(signature_for(b, out)), NO_EPILOGUE, out)
 
-    next(device._sound_routes(need(type_of(job.x), _FLOAT32)))
-    dweights = np.zeros(shape_of(w), np.float32)
-    if len(job.x) and grad.dtype == job.x.dtype and is_native(job, type_of(w)):
-        native = native_backward(device, job, w, grad)
-        if native is not None:
-            dweights[job.routing.experts] = native[1]
-            return native[0], dweights
-    dinput = np.empty(job.x.shape, job.epilogue.dtype)
+    dweights = np.zeros(w.shape, np.float32)
+    connection.require_route(signature_for(job.x, dweights).request)
+    alike = len(job.x) and grad.dtype == job.x.dtype
+    if alike and (native := native_backward(connection, job, w, grad)):
+        dweights[job.routing.experts] = native[1]
+        return native[0], dweights
+    dinput = np.empty(job.x.shape, job.signature.dtype)
     for index, rows in job.routing.groups():
-        multiply(dinput[rows], grad[rows], _dense(take(w, index), grad.dtype).T, "w", job.epilogue)
-        multiply(dweights[index], grad[rows].T, job.x[rows].T, "x", _FLOAT32)
+        multiply(grad[rows], _dense(take(w, index), grad.dtype).T, "w", dinput[rows])
+        multiply(grad[rows].T, job.x[rows].T, "x", dweights[index])
     return dinput, dweights
 
 

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from npumat import _arguments as arguments
-from npumat._devices.device import Device
+from npumat._devices.connection import Connection
 from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array
-from npumat._engine.weight import Product
+from npumat._engine.plan import Call
+from npumat._engine.run import run
+from npumat._engine.weight import DeviceWeight
 from npumat._lowering.batches import take
-from npumat._lowering.epilogue import Epilogue, finish
-from npumat._lowering.operand_types import Matrix
-from npumat._lowering.precision import reduce
-from npumat._lowering.routes import Request
+from npumat._lowering.epilogue import NO_EPILOGUE
+from npumat._lowering.precision import apply_compute
 from npumat._ops.grouped.job import Job, check_job, check_weights
-from npumat._ops.grouped.native import has_experts, is_native, load_experts, used_experts
+from npumat._ops.grouped.native import load_experts
 
 
 def grouped_matmul(
@@ -39,40 +39,26 @@ def grouped_matmul(
     [E+1] does the same for rows that are sorted by expert. `w` may be quantised along K.
     """
     choice = parse(device)
-    options = arguments.settings(None, out_dtype, compute, strategy, None, None)
-    weights = check_weights(w)
-    job = check_job(x, weights.shape, weights.form, row_experts, offsets, options)
+    types = arguments.options(None, out_dtype, compute, strategy, None, None).types
+    w, given, shape = check_weights(w)
+    job = check_job(x, shape, given, row_experts, offsets, types)
 
-    def run(found: Device) -> Array:
-        next(found._sound_routes(job.need))
-        if len(job.x) and is_native(job, weights.form) and has_experts(found, job.x, strategy):
-            resident = load_experts(
-                found, used_experts(weights.matrix, job.routing), strategy, False
-            )
-            if resident is not None:
-                try:
-                    y: Array = resident.multiply(job.x, job.routing.offsets)
-                    return y
-                finally:
-                    resident.close()
-        return by_expert(job, weights.shape[1], partial(_expert, found, weights.matrix, compute))
+    def multiply(connection: Connection) -> Array:
+        def expert(index: int) -> DeviceWeight:
+            return DeviceWeight(connection, apply_compute(take(w, index), given, compute, "w"))
 
-    return job.routing.scatter(choose(choice, run)[0], job.rows)
+        connection.require_route(job.signature.request)
+        if len(job.x) and (native := load_experts(connection, job.signature, w, job.routing)):
+            with closing(native):
+                y: Array = native.multiply(job.x, job.routing.offsets)
+                return y
+        return by_expert(job, shape[1], expert)
+
+    return job.routing.scatter(choose(choice, multiply)[0], job.rows)
 
 
-def _expert(device: Device, w: Matrix, compute: str | None, expert: int) -> Product:
-    return Product(device, reduce(take(w, expert), compute, "w"))
-
-
-def by_expert(job: Job, n: int, expert: Callable[[int], Product]) -> Array:
-    y = np.empty((len(job.x), n), job.epilogue.dtype)
-    x = reduce(job.x, job.compute, "x")
+def by_expert(job: Job, n: int, expert: Callable[[int], DeviceWeight]) -> Array:
+    y, call = np.empty((len(job.x), n), job.signature.dtype), Call(job.signature)
     for index, rows in job.routing.groups():
-        multiply_into(y[rows], expert(index), take(x, rows), job.need, job.epilogue)
+        run(expert(index), job.x[rows], call, NO_EPILOGUE, y[rows])
     return y
-
-
-def multiply_into(
-    out: Array, product: Product, a: Matrix, need: Request, epilogue: Epilogue
-) -> None:
-    finish(product.sums(a, need, out), epilogue, out)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
-from npumat import _arguments as arguments
+from npumat._arguments import OptionTypes, operand
 from npumat._arrays import as_array, check_size
-from npumat._dtypes import Array, DType, by_name, is_float, name_of
+from npumat._dtypes import Array, is_float, name_of
+from npumat._engine.plan import Signature, signature
 from npumat._lowering.batches import Shape
-from npumat._lowering.epilogue import Epilogue, choose_dtype
-from npumat._lowering.operand_types import OperandType, type_of
-from npumat._lowering.precision import type_after_compute
-from npumat._lowering.routes import Request
+from npumat._lowering.operand_types import Matrix, OperandType, plain_type
 from npumat._ops.grouped.routing import Routing, route
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -24,9 +23,7 @@ class Job(NamedTuple):
     x: Array
     rows: int
     routing: Routing
-    need: Request
-    epilogue: Epilogue
-    compute: str | None
+    signature: Signature
 
 
 def floats(x: Any, name: str) -> Array:
@@ -36,27 +33,23 @@ def floats(x: Any, name: str) -> Array:
     return array
 
 
-def check_weights(w: Any) -> arguments.Operand:
-    weights = arguments.operand(w, "w")
-    if not (weights.form.quantized or is_float(weights.form.type)):
-        raise TypeError(f"w must be floats or a quantised array, not {weights.form.type}")
-    if len(weights.shape) != 3 or 0 in weights.shape:
-        raise ValueError(f"w must have shape [E,N,K] with no empty axis, not {weights.shape}")
-    return weights
+def check_weights(w: Any) -> tuple[Matrix, OperandType, Shape]:
+    matrix, given, shape = operand(w, "w")
+    if not (given.quantized or is_float(given.name)):
+        raise TypeError(f"w must be floats or a quantised array, not {given.name}")
+    if len(shape) != 3 or 0 in shape:
+        raise ValueError(f"w must have shape [E,N,K] with no empty axis, not {shape}")
+    return matrix, given, shape
 
 
-def ending_for(x: OperandType, w: OperandType, options: arguments.Settings) -> Epilogue:
-    wanted: DType = by_name(x.type) if options.out_dtype is None else options.out_dtype
-    return Epilogue(choose_dtype(x, w, 1, None, wanted, False))
+@cache
+def expert_signature(x: OperandType, w: OperandType, types: OptionTypes) -> Signature:
+    """That of one expert's product. The result has x's type, unless the caller names one."""
+    return signature(x, w, 1, types._replace(out_dtype=types.out_dtype or x.name), "x")
 
 
 def check_job(
-    x: Any,
-    w_shape: Shape,
-    w: OperandType,
-    row_experts: Any,
-    offsets: Any,
-    options: arguments.Settings,
+    x: Any, w_shape: Shape, w: OperandType, row_experts: Any, offsets: Any, types: OptionTypes
 ) -> Job:
     array = floats(x, "x")
     experts, n, k = w_shape
@@ -64,7 +57,5 @@ def check_job(
         raise ValueError(f"x must have shape [M,{k}] for w of shape {w_shape}, not {array.shape}")
     check_size((len(array), max(n, k)), 4, "the result")
     routing = route(row_experts, offsets, len(array), experts)
-    epilogue = ending_for(type_of(array), w, options)
-    a, b = (type_after_compute(form, options.compute) for form in (type_of(array), w))
-    need = arguments.need(a, b, options, epilogue)
-    return Job(routing.gather(array), len(array), routing, need, epilogue, options.compute)
+    found = expert_signature(plain_type(array.dtype), w, types)
+    return Job(routing.gather(array), len(array), routing, found)

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from npumat import _arguments as arguments
-from npumat._devices.device import Device
+from npumat._arguments import Options
+from npumat._devices.connection import Connection
 from npumat._devices.guard import WeightHandle
 from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array
-from npumat._engine.prepared_weight import KeptProduct, close_all, keep_all
-from npumat._engine.weight import public
+from npumat._engine.prepared_weight import PreparedWeight, prepare_each
 from npumat._errors import UnsupportedError
-from npumat._ffi.handles import Closing
-from npumat._lowering.batches import Shape, matrices, stack
-from npumat._lowering.operand_types import OperandType
-from npumat._lowering.precision import type_after_compute
+from npumat._ffi.handles import close_all
+from npumat._lowering.batches import matrices, stack
+from npumat._lowering.operand_types import OperandType, as_public
+from npumat._lowering.precision import apply_compute
 from npumat._ops.grouped.forward import by_expert
-from npumat._ops.grouped.job import FLOATS, Job, check_job, check_weights, ending_for
-from npumat._ops.grouped.native import has_experts, is_native, load_experts
-from npumat._ops.prepared import pickled, unpickled
+from npumat._ops.grouped.job import FLOATS, Job, check_job, check_weights, expert_signature
+from npumat._ops.grouped.native import is_native, load_experts
+from npumat._ops.prepared import PreparedBase
 
 
 def prepare_grouped(
@@ -32,81 +31,57 @@ def prepare_grouped(
     device: DeviceLike = None,
 ) -> PreparedGrouped:
     """Snapshot the experts w [E,N,K] on a device. Options as for `grouped_matmul`."""
-    options = arguments.settings(None, out_dtype, compute, strategy, None, None)
+    options = arguments.options(None, out_dtype, compute, strategy, None, None)
     return PreparedGrouped(w, options, device)
 
 
-class PreparedGrouped(Closing):
+class PreparedGrouped(PreparedBase):
     """Experts that are resident on a device: `experts(x, row_experts)`."""
 
     __module__ = "npumat"
 
     def __init__(
-        self,
-        w: Any,
-        options: arguments.Settings,
-        device: DeviceLike,
-        given: OperandType | None = None,
+        self, w: Any, options: Options, device: DeviceLike, was: str | None = None
     ) -> None:
         choice = parse(device)
-        weights = check_weights(w)
-        self._shape, self._options = weights.shape, options
-        self._request = device if device is None or isinstance(device, str) else choice
-        matrix, right = arguments.right(weights, options, "w")
-        self._given, self._form = given or right.given, right.form
-        likely_x = self._given if self._given.type in FLOATS else OperandType("float16")
-        epilogue = ending_for(likely_x, self._given, options)
-        need = arguments.need(
-            type_after_compute(likely_x, options.compute), right.form, options, epilogue
-        )
-        self._native: WeightHandle | None = None
-        self._products: Sequence[KeptProduct] = ()
-        self._closed = False
+        w, given, shape = check_weights(w)
+        super().__init__(shape, given, options, device, was)
+        x = self._given if self._given.name in FLOATS else OperandType("float16")
+        likely = expert_signature(x, self._given, options.types)
+        w = apply_compute(w, given, options.types.compute, "w")
 
-        def place(found: Device) -> Device:
-            next(found._sound_routes(need))
-            alike = options.compute is None and epilogue.dtype.name == self._given.type
-            if alike and has_experts(found, matrix, options.strategy):
-                self._native = load_experts(found, matrix, options.strategy, True)
-            if self._native is None:
-                self._products = keep_all(found, matrices(matrix), need)
-            return found
+        def place(connection: Connection) -> tuple[WeightHandle | None, list[PreparedWeight]]:
+            connection.require_route(likely.request)
+            native = load_experts(connection, likely, w)
+            return native, [] if native else prepare_each(connection, matrices(w), likely)
 
-        self._device, _ = choose(choice, place)
-
-    @property
-    def device(self) -> Device:
-        return self._device
-
-    @property
-    def shape(self) -> Shape:
-        """(E, N, K)."""
-        return self._shape
+        (self._native, self._each), self._device, _ = choose(choice, place)
 
     def __call__(self, x: Any, row_experts: Any = None, *, offsets: Any = None) -> Array:
         self._check_open()
-        job = check_job(x, self._shape, self._form, row_experts, offsets, self._options)
+        job = check_job(x, self._shape, self._given, row_experts, offsets, self._options.types)
         try:
-            next(self._device._sound_routes(job.need))
             return job.routing.scatter(self._multiply(job), job.rows)
         except UnsupportedError as error:
             raise UnsupportedError(f"the experts are prepared on {self._device}: {error}") from None
 
     def _multiply(self, job: Job) -> Array:
+        connection = self._device._connection
+        connection.require_route(job.signature.request)
         if self._native is not None and len(job.x):
-            if is_native(job, self._form):
+            if is_native(job.signature):
                 y: Array = self._native.multiply(job.x, job.routing.all_offsets(self._shape[0]))
                 return y
-            if not self._products:  # another type of x than the native product takes
-                self._products = keep_all(self._device, matrices(self._native.read()), job.need)
-                if self._closed:  # meanwhile
+            if not self._each:  # another type of x than the native product takes
+                self._each = prepare_each(connection, matrices(self._native.read()), job.signature)
+                if self._closed:  # by another thread, meanwhile
                     self.close()
-        return by_expert(job, self._shape[1], self._products.__getitem__)
+        return by_expert(job, self._shape[1], self._each.__getitem__)
 
     def close(self) -> None:
         """Free the experts. Harmless when repeated."""
         self._closed = True
-        close_all(self._products)
+        close_all(self._each)
         if self._native is not None:
             self._native.close()
 
@@ -114,17 +89,8 @@ class PreparedGrouped(Closing):
         if self._closed:
             raise ValueError("the prepared experts are closed")
 
-    def __repr__(self) -> str:
-        state = "closed" if self._closed else f"on {self._device}"
-        return f"<npumat.PreparedGrouped {self._given.type} {self._shape} {state}>"
-
-    def __getstate__(self) -> dict[str, Any]:
+    def _contents(self) -> Any:
         self._check_open()
         if self._native is not None:
-            weight = self._native.read()
-        else:
-            weight = public(stack([each.source() for each in self._products], self._shape[:1]))
-        return pickled(weight, self._given, self._options, self._request)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__init__(*unpickled(state))  # type: ignore[misc]
+            return self._native.read()
+        return as_public(stack([each.source() for each in self._each], self._shape[:1]))

@@ -88,8 +88,11 @@ def _counts(edges: Array, rows: int) -> Array:
 
 
 def _by_ids(ids: Array, experts: int) -> Routing:
-    real = np.flatnonzero((ids >= 0) & (ids < experts))
-    order = real[np.argsort(ids[real], kind="stable")]
-    used, starts = np.unique(ids[order], return_index=True)
-    in_order = np.array_equal(order, np.arange(len(ids)))
-    return Routing(used, np.append(starts, len(order)), None if in_order else order)
+    order = ids.argsort(kind="stable")
+    edges = ids[order].searchsorted(np.arange(experts + 1))
+    used = (edges[1:] != edges[:-1]).nonzero()[0]
+    first, last = edges[0], edges[-1]
+    in_order = last - first == len(ids) and not (ids[1:] < ids[:-1]).any()
+    return Routing(
+        used, np.append(edges[used], last) - first, None if in_order else order[first:last]
+    )

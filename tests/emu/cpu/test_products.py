@@ -6,6 +6,7 @@ from npumat import _kernels
 from npumat._dtypes import by_name
 from npumat._kernels.loader import native
 from npumat._quant import QuantizedRows, decode_rows
+from npumat._quant.packing import pack_codes, unpack
 from tests.npumat.kernels.test_elementwise import FLOATS, VIEWS
 
 # Each side of every tile, step and block; the last has more groups than a window.
@@ -111,8 +112,8 @@ def test_int8_extremes_are_exact_at_the_longest_k(isa, m, x, y):
 def test_int4_products_are_exact(isa):
     for m, k, n in SHAPES:
         a, b = integers((m, k), np.int8), integers((n, k), np.int8, -8, 8)
-        packed = products.pack_nibbles(b)
-        assert np.array_equal(products.unpack_nibbles(packed, k), b)
+        packed = pack_codes(b, "int4")
+        assert np.array_equal(unpack(packed, "int4", k), b)
         assert np.array_equal(multiply(products.nibble_product, a, packed, n), exact(a, b))
 
 

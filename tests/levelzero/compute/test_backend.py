@@ -17,7 +17,7 @@ from levelzero._backend.selection import select
 from levelzero._kernels import PROGRAMS
 from levelzero._objects import commands
 from levelzero._probe.discovery import discover
-from npumat._quant import from_rows
+from npumat._quant import wrap_rows
 from tests.levelzero.compute.cases import assert_right, multiply, values, weight
 from tests.operands import laid_out, random, sizes
 
@@ -240,8 +240,8 @@ def test_int4_that_the_kernels_cannot_take_is_decoded_on_the_host():
 
 
 def test_int4_with_scattered_groups_is_decoded_on_the_host():
-    rows = INT4._rows_along(0)._replace(group_index=np.arange(64, dtype=np.int32) % 2)
-    scattered = from_rows(rows).T
+    rows = INT4.rows(0)._replace(group_index=np.arange(64, dtype=np.int32) % 2)
+    scattered = wrap_rows(rows).T
     with opened("bmg") as (device, _):
         assert "int4" not in kernel(nm.explain(A, scattered, device=device))
         out = nm.matmul(A, scattered, device=device)

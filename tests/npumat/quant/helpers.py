@@ -7,7 +7,7 @@ import npumat as nm
 from npumat._dtypes import by_name
 from npumat._quant.formats import FORMATS
 
-FORMAT_NAMES = st.sampled_from(["int4", "int8"]) | st.sampled_from(FORMATS)
+FORMAT_NAMES = st.sampled_from(["int4", "int8"]) | st.sampled_from(list(FORMATS))
 
 
 def assert_same(found, expected):

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import basic_indices
 
 import npumat as nm
 from npumat._dtypes import by_name
-from npumat._quant import decode_rows, from_rows
+from npumat._quant import decode_rows, wrap_rows
 from npumat._quant.formats import MX_FORMATS, element_values
 from tests.npumat.quant.helpers import (
     assert_same,
@@ -89,9 +89,9 @@ def test_the_summed_axis_cannot_be_cut_or_replaced():
 def test_a_per_layer_array_serves_either_axis():
     q = nm.quantize(random_floats((2, 5, 7)), "int4", axis=None, symmetric=False)
     assert q.scales.shape == q.zero_points.shape == ()
-    assert q._rows_along(1).scales.shape == (2, 7, 1)
-    assert_same(decode_rows(q._rows_along(1)), q.dequantize().swapaxes(1, 2))
-    assert_same(from_rows(q._rows_along(-1)).dequantize(), q.dequantize())
+    assert q.rows(1).scales.shape == (2, 7, 1)
+    assert_same(decode_rows(q.rows(1)), q.dequantize().swapaxes(1, 2))
+    assert_same(wrap_rows(q.rows(-1)).dequantize(), q.dequantize())
 
 
 def test_it_is_immutable_and_copies_its_arguments():

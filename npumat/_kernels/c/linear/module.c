@@ -146,6 +146,16 @@ static PyObject *py_quantize_rows(PyObject *self, PyObject *args) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+/* Whether every scale is 0, not finite, or has an exponent (as from frexp) of -40 to 40. */
+static int are_moderate(const nm_array *scales) {
+    int extreme = 0;
+    for (ptrdiff_t i = 0; i < scales->cols; i++) {
+        int32_t bits = nm_bits(((const float *)scales->data)[i]) & 0x7fffffff;
+        extreme |= ((bits > 0) & (bits < 86 << 23)) | ((bits >= 167 << 23) & (bits < 255 << 23));
+    }
+    return !extreme;
+}
+
 static PyObject *py_scale_sums(PyObject *self, PyObject *args) {
     scaling s = {0};
     int ok = PyArg_ParseTuple(args, "pO&O&O&O&O&", &s.integers, nm_input, &s.sums, nm_optional,
@@ -157,10 +167,11 @@ static PyObject *py_scale_sums(PyObject *self, PyObject *args) {
              nm_check(&s.columns, "columns", 1, s.out.cols, 4, NM_ROWS) &&
              nm_check(&s.bias, "bias", 1, s.out.cols, 4, NM_ROWS);
     nm_task task = best_kernels()->scale_sums;
-    if (ok) WITHOUT_GIL(nm_parallel_for(s.out.rows, nm_grain(s.out.cols), task, &s))
+    int moderate = ok && are_moderate(&s.rows) && are_moderate(&s.columns);
+    if (moderate) WITHOUT_GIL(nm_parallel_for(s.out.rows, nm_grain(s.out.cols), task, &s))
     nm_release(&s.sums), nm_release(&s.rows), nm_release(&s.columns);
     nm_release(&s.bias), nm_release(&s.out);
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return ok ? PyBool_FromLong(moderate) : NULL;
 }
 
 static PyMethodDef methods[] = {
@@ -170,7 +181,8 @@ static PyMethodDef methods[] = {
     {"convert", py_convert, METH_VARARGS,
      "(type, x, type, out) -> whether float16 made a finite value infinite"},
     {"quantize_rows", py_quantize_rows, METH_VARARGS, "(type, x, codes, scales)"},
-    {"scale_sums", py_scale_sums, METH_VARARGS, "(c is int32, c, rows, columns, bias, out)"},
+    {"scale_sums", py_scale_sums, METH_VARARGS,
+     "(c is int32, c, rows, columns, bias, out) -> False if it declines the scales"},
     {0},
 };
 

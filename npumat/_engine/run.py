@@ -1,0 +1,127 @@
+"""Runs a planned product on the device of its weight, or says how it would."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from npumat._dtypes import Array
+from npumat._engine.executable import Executable
+from npumat._engine.plan import Call, Signature
+from npumat._engine.select import attempt
+from npumat._engine.weight import DeviceWeight
+from npumat._errors import AbsentError, UnsupportedError
+from npumat._lowering.batches import broadcast, fold, matrices, unfold
+from npumat._lowering.epilogue import NO_EPILOGUE, Epilogue, finish
+from npumat._lowering.operand_types import Matrix
+from npumat._lowering.parts import nbytes
+from npumat._lowering.routes import describe
+from npumat._lowering.sums import scaled
+
+#: Copying a result of up to this many elements to `out` is quicker than testing for overlap.
+_SMALL_OUT = 2**14
+
+
+def run(
+    weight: DeviceWeight, a: Matrix, call: Call, epilogue: Epilogue, out: Array | None
+) -> Array:
+    """The result, in `out` if given. `out` may overlap the operands."""
+    signature, shape, folding, empty, fused_bias, transposed = call
+    if empty:
+        weight.connection.require_route(signature.request)  # it is refused like any other
+        return finish(np.zeros(shape, signature.sums), signature.dtype, epilogue, out, False)
+    bias = sums = direct = None
+    if fused_bias:
+        bias, epilogue = epilogue.bias, NO_EPILOGUE
+    if folding:
+        a = fold(a, folding)
+    if out is not None and out.size > _SMALL_OUT and _takes_sums(out, call, a, weight.borrowed):
+        direct = out.reshape(folding.sums) if folding else out
+    if transposed and weight.connection.backend.reads_in_place:
+        with suppress(UnsupportedError):
+            other = DeviceWeight(weight.connection, a)
+            sums = attempt(Executable.sums, other, transposed, weight.source())
+            sums = scaled(np.ascontiguousarray(sums.T), None, None, False, bias)
+    if sums is None:
+        try:
+            sums = attempt(Executable.sums, weight, signature, a, direct, bias)
+        except AbsentError:
+            sums = _matrix_by_matrix(weight, a, signature, bias)
+    if out is not None and sums is direct:
+        sums = out
+    elif folding:
+        sums = unfold(sums, folding, shape)
+    return finish(sums, signature.dtype, epilogue, out, signature.exact)
+
+
+def _takes_sums(out: Array, call: Call, *operands: Matrix | None) -> bool:
+    """Whether the device may write to `out` itself."""
+    if call.signature.precise or (call.folding and call.folding.order):
+        return False
+    arrays = [y for x in operands for y in (x if isinstance(x, tuple) else [x])]
+    overlap = any(isinstance(x, np.ndarray) and np.may_share_memory(out, x) for x in arrays)
+    return out.flags.c_contiguous and out.flags.aligned and not overlap
+
+
+def _matrix_by_matrix(
+    weight: DeviceWeight, a: Matrix, signature: Signature, bias: Array | None
+) -> Array:
+    """The sums of a batch, on a device that has no batched product for it."""
+    name = signature.sums
+    if name == "int32" and signature.dtype != np.int32:
+        name = "int64"
+    elif name == "float32" and signature.precise:
+        name = "float64"
+    m, n = a.shape[-2], weight.shape[-2]
+    sums = np.empty((*weight.shape[:-2], m, n), name)
+    for (each, rows), place in zip(_pairs(weight, a), sums.reshape(-1, m, n), strict=True):
+        part = attempt(Executable.sums, each, signature, rows, place, bias)
+        if part is not place:
+            with np.errstate(over="ignore"):
+                place[...] = part
+    return sums
+
+
+def _pairs(weight: DeviceWeight, a: Matrix) -> Iterator[tuple[DeviceWeight, Matrix]]:
+    return zip(weight.matrices(), matrices(broadcast(a, weight.shape[:-2])), strict=True)
+
+
+def outline(weight: DeviceWeight, a: Matrix, call: Call) -> tuple[str, int]:
+    """What `run` would do, in words, and the bytes of the weight in that form."""
+    if call.empty:
+        weight.connection.require_route(call.signature.request)
+        return "nothing to multiply", 0
+    a = fold(a, call.folding) if call.folding else a
+    if call.transposed and weight.connection.backend.reads_in_place:
+        with suppress(UnsupportedError):
+            other, use = (
+                DeviceWeight(weight.connection, a),
+                partial(_outline, call.transposed, "ba"),
+            )
+            text, size = attempt(use, other, call.transposed, weight.source())
+            return f"{text}; run as b.T @ a.T", size
+    use = partial(_outline, call.signature, "ab")
+    try:
+        return attempt(use, weight, call.signature, a)
+    except AbsentError:
+        found = [attempt(use, each, call.signature, rows) for each, rows in _pairs(weight, a)]
+    return " | ".join(dict.fromkeys(text for text, _ in found)), sum(size for _, size in found)
+
+
+def _outline(
+    signature: Signature,
+    names: str,
+    executable: Executable,
+    weight: DeviceWeight,
+    a: Matrix,
+    *_: Any,
+) -> tuple[str, int]:
+    mode, b_parts, a_parts = executable.mode, weight.check(executable), executable.encode_a(a)
+    parts, target = (b_parts, mode.b) if names == "ab" else (a_parts, mode.a)
+    terms = sum(part.start == 0 for part in b_parts)
+    text = describe(signature.request, executable.route, terms, names)
+    return text, sum(nbytes(part, target) for part in parts)

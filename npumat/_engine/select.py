@@ -1,0 +1,58 @@
+"""Chooses among the routes that a device has for a signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from npumat._devices.connection import Connection
+from npumat._engine.autotune import fastest
+from npumat._engine.executable import Executable
+from npumat._engine.plan import Signature
+from npumat._engine.weight import DeviceWeight
+from npumat._errors import AbsentError, UnsupportedError
+
+T = TypeVar("T")
+
+
+def attempt(
+    use: Callable[[Executable, Any, Any, Any, Any], T],
+    weight: DeviceWeight,
+    signature: Signature,
+    a: Any = None,
+    out: Any = None,
+    bias: Any = None,
+) -> T:
+    """`use(executable, weight, a, out, bias)` on the cheapest route that does not refuse.
+
+    AbsentError means that `weight` is a batch, which that route takes only a matrix at a time.
+    """
+    executables = weight.plans.get(signature)
+    if executables is None:
+        executables = weight.plans[signature] = _executables(weight.connection, signature)
+    if signature.autotune and a is not None:
+        return use(fastest(weight, signature, executables, a), weight, a, out, bias)
+    refusals: tuple[str, ...] = ()
+    for executable in executables:
+        try:
+            if not executable.verified:
+                weight.connection.require_mode(executable.mode)
+                executable.verified = True
+            result = use(executable, weight, a, out, bias)
+        except AbsentError:
+            raise
+        except UnsupportedError as error:
+            refusals += (str(error),)
+            continue
+        if refusals:
+            weight.prefer(signature, executable)
+        return result
+    raise UnsupportedError("; ".join(dict.fromkeys(refusals)))
+
+
+def _executables(connection: Connection, signature: Signature) -> list[Executable]:
+    if signature not in connection.plans:
+        routes = connection.routes(signature.request)
+        connection.plans[signature] = [Executable(signature, route) for route in routes]
+    found: list[Executable] = connection.plans[signature]
+    return found

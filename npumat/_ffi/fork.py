@@ -1,0 +1,116 @@
+"""All that a fork changes. A child has its parent's locks and handles, but only one of its threads.
+
+- `Origin` tells a child that something is its parent's.
+- `NoFork` makes a fork wait while another thread holds a lock that the child could not replace:
+  a module's import lock, or a vendor library's mutex.
+- `after_fork` lets the child replace the locks that are ours.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import time
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any
+
+from npumat._errors import UnavailableError
+from npumat._ffi.signals import SignalsHeld
+
+#: After this long a fork goes ahead, whoever is inside a NoFork block.
+_LONGEST_WAIT_SECONDS = 30
+_POLL_SECONDS = 0.001
+
+#: The threads that are inside a NoFork block, and those that are about to fork.
+_inside: set[int] = set()
+_forking: set[int] = set()
+_child_hooks: list[Callable[[], None]] = []
+_hooked = not hasattr(os, "register_at_fork")
+
+
+class Origin:
+    """The process in which something was made."""
+
+    __slots__ = ("_pid",)
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a forked child of that one."""
+        return self._pid != os.getpid()
+
+    def check(self, what: str) -> None:
+        """Refuse to use `what` in a forked child."""
+        if self._pid != os.getpid():
+            raise UnavailableError(
+                f"the {what} belongs to the process that this one was forked from; "
+                "open it again here, or use the 'spawn' start method"
+            )
+
+
+class NoFork(SignalsHeld):
+    """A `with` block that other threads' forks wait for. It may nest, and holds signals back."""
+
+    __slots__ = ("_outermost",)
+
+    def __enter__(self) -> None:
+        SignalsHeld.__enter__(self)
+        thread = get_ident()
+        self._outermost = thread not in _inside
+        if self._outermost:
+            if not _hooked:
+                _hook()
+            _inside.add(thread)
+            while _forking and thread not in _forking:
+                _inside.discard(thread)
+                time.sleep(_POLL_SECONDS)
+                _inside.add(thread)
+
+    def __exit__(self, *_: object) -> None:
+        if self._outermost:
+            _inside.discard(get_ident())
+        SignalsHeld.__exit__(self)
+
+
+def import_module(name: str) -> Any:
+    """For every import that happens after `import npumat`."""
+    with NoFork():
+        return importlib.import_module(name)
+
+
+def after_fork(hook: Callable[[], None]) -> None:
+    """Call `hook` in each child that is forked after the first NoFork block."""
+    _child_hooks.append(hook)
+
+
+def _hook() -> None:
+    global _hooked
+    _hooked = True
+    os.register_at_fork(before=_wait, after_in_parent=_resume, after_in_child=_reset)
+
+
+def _wait() -> None:
+    thread, start = get_ident(), time.monotonic()
+    polls = 0
+    _forking.add(thread)
+    while _inside - {thread} and time.monotonic() - start < _LONGEST_WAIT_SECONDS:
+        time.sleep(_POLL_SECONDS)
+        polls += 1
+        if polls % 100 == 0:  # a thread inside may need a lock from one that we keep outside
+            _forking.discard(thread)
+            time.sleep(5 * _POLL_SECONDS)
+            _forking.add(thread)
+
+
+def _resume() -> None:
+    _forking.discard(get_ident())
+
+
+def _reset() -> None:
+    _forking.clear()
+    _inside.intersection_update({get_ident()})
+    for hook in _child_hooks:
+        hook()
