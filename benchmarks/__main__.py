@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks import harness, peers
 from npumat import _kernels
 
-MODULES = ("emu_products", "emu_operations", "rockchip_host", "overheads")
+MODULES = ("emu_products", "emu_operations", "rockchip_host", "calls", "overheads")
 PACKAGES = ("numpy", "torch", "torchao", "onnxruntime", "tensorflow-cpu")
 MEAN_TABLE, MEAN_TARGET = "emu", 0.67
 

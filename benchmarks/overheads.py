@@ -1,10 +1,9 @@
-"""What npumat costs beyond arithmetic: importing, small calls, emulation, memory and growth."""
+"""What npumat costs beyond arithmetic: importing, emulation, memory and growth."""
 
 from __future__ import annotations
 
 import subprocess
 import sys
-import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -25,7 +24,6 @@ GROWTH_ROWS = 16384
 
 def cases() -> Iterator[Case]:
     yield Case(TABLE, "import numpy, npumat", 1.3, importing)
-    yield Case(TABLE, "matmul 16x16x16", 10, small_call)
     for name in WEIGHTS[:2]:
         yield Case(TABLE, f"emu:rk3588 {name} 1024x1024x1024", 1.5, partial(emulation, name))
     for name in WEIGHTS:
@@ -44,15 +42,6 @@ def importing(stack: ExitStack) -> Measured:
     runs = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(9)]
     alone, both = np.array(runs, float).min(axis=0) * 1e3
     return Measured(both, {"import numpy": alone})
-
-
-def small_call(stack: ExitStack) -> Measured:
-    a, b = normal(2, 16, 16)
-    calls = partial(nm.matmul, a, b, device="emu"), partial(np.matmul, a, b)
-    close_to(exact(a, b.T), 1e-6)("npumat", calls[0]())
-    rounds = [[timeit.timeit(call, number=1000) * 1e3 for call in calls] for _ in range(30)]
-    ours, theirs = np.min(rounds, axis=0)
-    return Measured(ours, {"np.matmul": theirs}, "µs")
 
 
 def activations(name: str, m: int, k: int) -> np.ndarray:

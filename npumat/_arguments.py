@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray  # np.ndarray is slow to look up
 
-from npumat._arrays import as_array, check_size
-from npumat._dtypes import Array, as_dtype, by_name, integer_range, name_of
+from npumat._arrays import SMALL_BYTES, as_array, check_size
+from npumat._dtypes import Array, DType, as_dtype, by_name, integer_range, name_of
 from npumat._lowering.batches import Shape
 from npumat._lowering.epilogue import NO_EPILOGUE, BiasType, Epilogue, addend_type, limits
 from npumat._lowering.operand_types import SCATTERED, Matrix, OperandType, plain_type, type_of
@@ -17,6 +20,9 @@ from npumat._quant import QuantizedArray, decode_rows, unpack_codes
 
 #: The keywords that `matmul`, `prepare` and `explain` share, as `options` takes them.
 KEYWORDS = ("bias", "out_dtype", "compute", "strategy", "out_scale", "out_zero_point")
+
+#: The dtypes that have passed `as_array` unchanged.
+_SEEN: dict[DType, OperandType] = {}
 
 
 class OptionTypes(NamedTuple):
@@ -31,27 +37,35 @@ class OptionTypes(NamedTuple):
     out_zero_point: Shape | None = None
 
 
-class Options(NamedTuple):
+@dataclass(slots=True)
+class Options:
     types: OptionTypes
     epilogue: Epilogue
+    #: Whether they ask for a result of exact integers.
+    integers: bool = False
 
     def keywords(self) -> dict[str, Any]:
         """What `options` makes these from."""
-        (_, name, compute, strategy, *_), (bias, scale, zero_point) = self
+        (_, name, compute, strategy, *_), (bias, scale, zero_point) = self.types, self.epilogue
         values = (bias, name and by_name(name), compute, strategy, scale, zero_point)
         return dict(zip(KEYWORDS, values, strict=True))
 
 
+_AUTO = "auto"
 _DEFAULTS = Options(OptionTypes(), NO_EPILOGUE)
+# Looking these up is quicker than making them, and quicker to compare in the plans' cache.
+_bias_type, _option_types = lru_cache(BiasType), lru_cache(OptionTypes)
 
 
 def options(
     bias: Any, out_dtype: Any, compute: Any, strategy: Any, out_scale: Any, out_zero_point: Any
 ) -> Options:
     """Checked options. Arrays are copied."""
-    if type(strategy) is not str or strategy != "auto":
+    if out_zero_point is not None and out_scale is None:
+        raise ValueError("out_zero_point needs out_scale")
+    if strategy is not _AUTO:
         check_strategy(strategy)
-    elif bias is out_dtype is compute is out_scale is out_zero_point is None:
+    elif bias is None and out_dtype is None and compute is None and out_scale is None:
         return _DEFAULTS
     if compute is not None and not (isinstance(compute, str) and compute in COMPUTE):
         raise ValueError(f'compute must be None, "float16" or "int8", not {compute!r}')
@@ -60,19 +74,20 @@ def options(
         bias = as_array(bias, "bias")
         bias = bias.astype(addend_type(bias.dtype))
         span = limits(bias) if bias.dtype.kind in "iub" else None
-        bias_type = BiasType(name_of(bias.dtype), bias.shape, span)
+        bias_type = _bias_type(name_of(bias.dtype), bias.shape, span)
     if out_dtype is not None:
         out_dtype = name_of(as_dtype(out_dtype, "out_dtype"))
     if out_scale is not None:
         out_scale = _out_scale(as_array(out_scale, "out_scale"))
         scale_shape = out_scale.shape
     if out_zero_point is not None:
-        if out_scale is None:
-            raise ValueError("out_zero_point needs out_scale")
         out_zero_point = _zero_point(as_array(out_zero_point, "out_zero_point"))
         zero_shape = out_zero_point.shape
-    types = OptionTypes(bias_type, out_dtype, compute, strategy, scale_shape, zero_shape)
-    return Options(types, Epilogue(bias, out_scale, out_zero_point))
+    types = _option_types(bias_type, out_dtype, compute, strategy, scale_shape, zero_shape)
+    epilogue = (
+        NO_EPILOGUE if bias is out_scale is None else Epilogue(bias, out_scale, out_zero_point)
+    )
+    return Options(types, epilogue, out_dtype is not None and wants_integers(types, out_dtype))
 
 
 def _out_scale(given: Array) -> Array:
@@ -101,15 +116,22 @@ def operand(
     That axis is the last or, if `transposed`, the last but one. With `integers`, an affine array
     whose scales are all 1 stands for integers.
     """
+    if type(x) is ndarray and x.nbytes <= SMALL_BYTES and x.flags.aligned:
+        given, shape = _SEEN.get(x.dtype), x.shape
+        if given and shape and not transposed:
+            return x, given, shape
+        if given and len(shape) == 2:
+            return x.T, given, shape
     array = x if isinstance(x, QuantizedArray) else as_array(x, name)
     shape = array.shape
     if not shape:
         raise ValueError(f"{name} must have at least one axis; multiply by a scalar with *")
     transposed = transposed and len(shape) > 1
-    if isinstance(array, np.ndarray):
+    if isinstance(array, ndarray):
         if 0 in array.strides:  # a broadcast view, which packing would make real
             check_size(shape, array.itemsize, name)
-        return array.swapaxes(-1, -2) if transposed else array, plain_type(array.dtype), shape
+        given = _SEEN[array.dtype] = plain_type(array.dtype)
+        return array.swapaxes(-1, -2) if transposed else array, given, shape
     axis = len(shape) - 1 - transposed
     if array.axis not in (None, axis):
         raise ValueError(
@@ -129,22 +151,14 @@ def operand(
     return plain, plain_type(plain.dtype), shape
 
 
-def wants_integers(types: OptionTypes, out: Array | None = None) -> bool:
-    name = types.out_dtype if out is None else name_of(out.dtype)
-    return name is not None and name.startswith(("int", "uint")) and types.out_scale is None
+def wants_integers(types: OptionTypes, result: str | None) -> bool:
+    return result is not None and result.startswith(("int", "uint")) and types.out_scale is None
 
 
-def target(out: Any) -> Array:
-    """`out` as an ndarray that shares its memory."""
+def check_out(out: Any, types: OptionTypes) -> tuple[tuple[DType, Shape], bool]:
+    """Its type and shape, and whether it asks for exact integers."""
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
     if not out.flags.writeable:
         raise ValueError("out is read-only")
-    return np.asarray(out)
-
-
-def deliver(result: Array, out: Array | None) -> Array:
-    """As from np.matmul: the caller's own `out`, and a scalar rather than a 0-d array."""
-    if out is not None:
-        return out
-    return result if result.ndim else result[()]  # type: ignore[return-value, unused-ignore]
+    return (out.dtype, out.shape), wants_integers(types, name_of(out.dtype))

@@ -148,6 +148,15 @@ class Backend(ABC):
     def check(self, mode: Mode, b: Any) -> None:  # noqa: B027
         """Raise UnsupportedError, without touching the device, if `load` cannot take this `b`."""
 
+    def multiply_once(self, mode: Mode, a: Any, b: Any, out: Array) -> None:
+        """Write the product of two matrices to `out`, as `Weight.multiply` does."""
+        self.check(mode, b)
+        weight = self.load(mode, b, keep=False)
+        try:
+            weight.multiply(a, out)
+        finally:
+            weight.close()
+
     def load_batch(self, mode: Mode, b: Any, *, keep: bool) -> Weight | None:
         """As `load`, for `b` [..., K, N]; or None to have its matrices loaded one by one.
 

@@ -73,7 +73,7 @@ class Distributed(Closing):
     def __init__(
         self, b: Any, client: Any, split: str, options: arguments.Options, device: Any
     ) -> None:
-        self._integers, bias = arguments.wants_integers(options.types), options.types.bias
+        self._integers, bias = options.integers, options.types.bias
         matrix, self._given, self.shape = arguments.operand(b, "b", True, self._integers)
         if len(self.shape) != 2:
             raise ValueError(f"b must be a matrix, not of shape {self.shape}")
@@ -102,7 +102,7 @@ class Distributed(Closing):
 
     def __call__(self, a: Any) -> Array:
         a, a_type, a_shape = arguments.operand(a, "a", False, self._integers)
-        call = plan(a_type, a_shape, self._given, self.shape, self._options.types, None)
+        call = plan(self._given, self.shape, self._options.types, a_type, a_shape, None)
         m = math.prod(a_shape[:-1])
         rows = reshape_rows(a, (m,))
         jobs = list(self._jobs(m))
@@ -110,7 +110,8 @@ class Distributed(Closing):
         out = np.empty((m, self.shape[1]), call.signature.dtype)
         for (part, block), result in zip(jobs, results, strict=True):
             out[block, self._columns[part]] = result
-        return arguments.deliver(out.reshape(call.shape), None)
+        out = out.reshape(call.shape)
+        return out if out.ndim else out[()]  # type: ignore[return-value, unused-ignore]
 
     def __rmatmul__(self, a: Any) -> Array:
         return self(a)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from emu._cpu import blas, products, reference, weights
 from emu._cpu.batches import batch_product
@@ -44,7 +45,8 @@ def _table() -> dict[Mode, weights.Product]:
 
 
 _PRODUCTS = _table()
-_MODES = tuple(_PRODUCTS)
+#: For a B as it is handed over, where int4 takes a byte a code.
+_UNPACKED = {m: _PRODUCTS[m._replace(b="int8") if m.b == "int4" else m] for m in _PRODUCTS}
 
 
 class CpuBackend(Backend):
@@ -58,25 +60,22 @@ class CpuBackend(Backend):
             raise TypeError(f"emu takes no options, but got {', '.join(options)}")
 
     def modes(self) -> Sequence[Mode]:
-        return _MODES
+        return tuple(_PRODUCTS)
 
     def load(self, mode: Mode, b: Any, *, keep: bool) -> Weight:
-        product = _PRODUCTS[mode]
-        if not isinstance(b, np.ndarray):
-            return weights.Quantized(product, b, keep)
-        if mode.b != "int4":
-            return weights.Dense(product, b, keep)
-        if keep:
-            return weights.Nibbles(product, b)
-        return weights.Dense(_PRODUCTS[mode._replace(b="int8")], b, keep)
+        if mode.b == "int4" and keep:
+            return weights.Nibbles(_PRODUCTS[mode], b)
+        kind = weights.Dense if isinstance(b, ndarray) else weights.Quantized
+        return kind(_UNPACKED[mode], b, keep)
+
+    def multiply_once(self, mode: Mode, a: Any, b: Any, out: Array) -> None:
+        _UNPACKED[mode](a, b.T if type(b) is ndarray else b.rows(0), out)
 
     def load_batch(self, mode: Mode, b: Any, *, keep: bool) -> Weight | None:
         if "auto" not in mode.strategies or (keep and mode.b == "int4"):
             return None
-        product = partial(
-            batch_product, _PRODUCTS[mode._replace(b="int8") if mode.b == "int4" else mode]
-        )
-        if isinstance(b, np.ndarray):
+        product = partial(batch_product, _UNPACKED[mode])
+        if isinstance(b, ndarray):
             return weights.Dense(product, b, keep)
         return weights.Quantized(product, b, keep) if b.rows(-2).group_index is None else None
 

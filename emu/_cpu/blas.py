@@ -22,11 +22,13 @@ _LARGEST_PANEL = 2**21
 def blas_product(a: Array, b: Array, out: Array) -> None:
     """out = a @ b.T, in a type that BLAS has, for matrices or batches."""
     with np.errstate(all="ignore"):
-        np.matmul(_for_blas(a), _for_blas(b).swapaxes(-1, -2), out=out)
+        np.matmul(_for_blas(a), _for_blas(b.swapaxes(-1, -2)), out=out)
 
 
 def _for_blas(x: Array) -> Array:
     """`x`, copied if its strides would send NumPy to its slow loop."""
+    if x.flags.c_contiguous:
+        return x
     (rows, columns), (down, across), size = x.shape[-2:], x.strides[-2:], x.itemsize
     fits = (across == size and down >= columns * size) or (down == size and across >= rows * size)
     return x if fits else np.ascontiguousarray(x)

@@ -31,6 +31,7 @@ _MOST_ROWS = {
 }
 _MOST_FLOAT32_ROWS = 256  # BLAS reads float32 as it is, so a kernel only saves it a packed copy
 _FEW_ROWS = 12  # up to here, reading a [K,N] matrix in place beats transposing it
+_FEW_FLOAT32_ROWS = 8  # and up to here, it beats BLAS
 _TINY = 2**14  # multiplications that cost less than a call of NumPy
 _TRANSPOSED_BYTES = 2**22
 _GROUP_MULTIPLE = 32
@@ -38,33 +39,44 @@ _GROUP_MULTIPLE = 32
 
 def dense_product(a: Array, b: Array, out: Array) -> None:
     """B is float32, float16 or bfloat16, or int8 like A, with any strides."""
-    (m, k), n, name = a.shape, len(b), name_of(b.dtype)
-    by_rows = b.strides[1] == b.itemsize or k == 1
-    by_columns = not by_rows and b.strides[0] == b.itemsize
-    kernels = native("linear")
-    if kernels is None:
-        _dense_on_blas(a, b, out, by_columns)
-    elif by_columns and (m * k * n <= _TINY or (m <= _FEW_ROWS and name != "float32")):
-        kernels.multiply_columns(name, contiguous_rows(a), b.T, out)
-    elif m * k * n > _TINY and not _beats_blas(name, m, by_rows):
-        _dense_on_blas(a, b, out, by_columns)
-    elif by_rows:
-        kernels.multiply_rows(name, contiguous_rows(a), b, out)
+    kernels, name = native("linear"), name_of(b.dtype)
+    tiny = len(a) * b.size <= _TINY
+    if kernels and (tiny or reads_in_place(len(a), b)) and kernels.multiply_dense(name, a, b, out):
+        return
+    if kernels and a.strides[1] != a.itemsize and a.shape[1] > 1:
+        dense_product(contiguous_rows(a), b, out)
+    elif name == "float32":
+        blas.blas_product(a, b, out)
+    elif _kernels_for(len(a), integer=name == "int8"):
+        _multiply_transposed(kernels, name, a, b, out)
     else:
-        _multiply_transposed(kernels, name, contiguous_rows(a), b, out)
+        product = blas.integer_product if name == "int8" else blas.float_product
+        by_columns = b.strides[0] == b.itemsize != b.strides[1]
+        product(
+            a, lambda rows, panel: convert(b[rows], panel.dtype, panel), out, transposed=by_columns
+        )
 
 
-def _beats_blas(name: str, m: int, by_rows: bool) -> bool:
-    if name == "float32" and not (by_rows and 1 < m <= _MOST_FLOAT32_ROWS):
-        return False
-    return _kernels_for(m, integer=name == "int8") is not None
+def reads_in_place(m: int, b: Array) -> bool:
+    """Whether the quickest way for m rows is a kernel that reads B [..., N, K] where it is."""
+    (n, k), size = b.shape[-2:], b.itemsize
+    if b.strides[-1] == size:
+        suits = size != 4 or 1 < m <= _MOST_FLOAT32_ROWS
+    elif m <= (_FEW_FLOAT32_ROWS if size == 4 else _FEW_ROWS):
+        return True
+    else:  # a small B in whole vectors, whose sums stay in registers
+        suits = size > 1 and n % 16 == 0 and n <= 128 and k <= 256 and m * n * k <= 2**20
+    return suits and _kernels_for(m, size == 1) is not None
 
 
-def _kernels_for(m: int, *, integer: bool) -> Any:
+def _kernels_for(m: int, integer: bool) -> Any:
+    """The kernels, if they beat BLAS for m rows. All of them do for up to four."""
     kernels = native("linear")
-    if kernels is None or m > _MOST_ROWS[native("pool").level()][integer]:
-        return None
-    return kernels
+    return (
+        kernels
+        if m <= 4 or (kernels and m <= _MOST_ROWS[native("pool").level()][integer])
+        else None
+    )
 
 
 def _multiply_transposed(kernels: Any, name: str, a: Array, b: Array, out: Array) -> None:
@@ -77,29 +89,18 @@ def _multiply_transposed(kernels: Any, name: str, a: Array, b: Array, out: Array
         kernels.multiply_rows(name, a, panel, out[:, top : top + height])
 
 
-def _dense_on_blas(a: Array, b: Array, out: Array, by_columns: bool) -> None:
-    if b.dtype == np.float32:
-        blas.blas_product(a, b, out)
-        return
-    product = blas.integer_product if b.dtype == np.int8 else blas.float_product
-    product(a, lambda rows, panel: convert(b[rows], panel.dtype, panel), out, transposed=by_columns)
-
-
 def quantized_product(a: Array, b: QuantizedRows, out: Array) -> None:
     """B is affine or MX. Each weight is its float32 value, as `decode_rows` gives it."""
-    kernels = _kernels_for(len(a), integer=False)
-    if kernels is not None and _kernels_read(b):
-        name = FORMATS[b.format].operand
-        factors = (b.scales, name_of(b.scales.dtype), b.zero_points, b.group_size)
-        kernels.multiply_rows(name, contiguous_rows(a), contiguous_rows(b.data), out, *factors)
-        return
-    blas.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
-
-
-def _kernels_read(b: QuantizedRows) -> bool:
-    """Whether its groups are runs that the kernels' vectors do not straddle."""
-    whole = b.group_size >= b.length or b.group_size % _GROUP_MULTIPLE == 0
-    return whole and b.group_index is None and b.scales.flags.aligned
+    format, data, scales, zero_points, k, group_size, group_index = b
+    # The kernels' vectors must not straddle two groups.
+    runs = (group_size >= k or group_size % _GROUP_MULTIPLE == 0) and group_index is None
+    if runs and scales.flags.aligned and (kernels := _kernels_for(len(a), False)):
+        name, a, scale_type = FORMATS[format].operand, contiguous_rows(a), name_of(scales.dtype)
+        kernels.multiply_rows(
+            name, a, contiguous_rows(data), out, scales, scale_type, zero_points, group_size
+        )
+    else:
+        blas.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
 
 
 def nibble_product(a: Array, b: Array, out: Array) -> None:

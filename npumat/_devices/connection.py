@@ -48,6 +48,13 @@ class Connection(Guard):
                 return
         raise UnsupportedError("; ".join(faults))
 
+    def has_route(self, request: Request) -> bool:
+        try:
+            self.require_route(request)
+        except UnsupportedError:
+            return False
+        return True
+
     def fault_of(self, mode: Mode) -> str:
         return self.check_once(mode, check_mode, mode)
 

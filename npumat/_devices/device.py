@@ -9,7 +9,6 @@ import npumat
 from npumat._arrays import is_numeric
 from npumat._devices.connection import Connection
 from npumat._dtypes import as_dtype, name_of
-from npumat._errors import UnsupportedError
 from npumat._ffi.handles import Closing
 from npumat._kernels import describe
 from npumat._lowering.operand_types import OperandType
@@ -41,11 +40,7 @@ class Device(Closing):
     def supports(self, a_dtype: Any, b_dtype: Any, *, strategy: str = "auto") -> bool:
         """Whether it multiplies these dtypes, or quantised formats, without `compute=`."""
         a, b = _named_type(a_dtype, "a_dtype"), _named_type(b_dtype, "b_dtype")
-        try:
-            self._connection.require_route(Request(a, b, check_strategy(strategy)))
-        except UnsupportedError:
-            return False
-        return True
+        return self._connection.has_route(Request(a, b, check_strategy(strategy)))
 
     def stats(self) -> dict[str, Any]:
         """Live `weights`, `handles` and `bytes`, the host `kernels`, and the backend's counters."""

@@ -33,6 +33,8 @@ class Guard:
         #: A weak reference to each WeightHandle that is neither closed nor collected.
         self.weights: set[object] = set()
         self._thread_safe = backend.thread_safe
+        #: Whether `call` would do nothing but call. Small products then skip it.
+        self.unguarded = self._thread_safe
         self._origin = Origin()
         self._lock = threading.RLock()
         self._backend_closed = False
@@ -47,7 +49,7 @@ class Guard:
         return not self._thread_safe and self._origin.inherited
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        if self._thread_safe and not self.closed:
+        if self.unguarded:
             return function(*arguments)
         if self.inherited:
             self._origin.check(f"device {self.name}")
@@ -98,7 +100,7 @@ class Guard:
     def close(self, wait: float = -1) -> None:
         """Refuse further calls, and free everything once the call in progress has ended."""
         if self._thread_safe:
-            self.closed = True
+            self.closed, self.unguarded = True, False
         elif not self.inherited:
             with SignalsHeld():
                 self.closed = True
@@ -156,22 +158,18 @@ class WeightHandle:
         self._key = guard.track(self, loaded)
 
     def multiply(self, a: Any, other: Any) -> Any:
-        return self._guard.call(self._multiply, a, other)
-
-    def _multiply(self, a: Any, other: Any) -> Any:
         loaded = self._loaded
-        if loaded is None:
-            raise ValueError(CLOSED)
-        return loaded.multiply(a, other)
+        if self._guard.unguarded and loaded is not None:
+            return loaded.multiply(a, other)
+        return self._guard.call(self._use, "multiply", a, other)
 
     def read(self) -> Any:
-        return self._guard.call(self._read)
+        return self._guard.call(self._use, "read")
 
-    def _read(self) -> Any:
-        loaded = self._loaded
-        if loaded is None:
+    def _use(self, method: str, *arguments: Any) -> Any:
+        if (loaded := self._loaded) is None:
             raise ValueError(CLOSED)
-        return loaded.read()
+        return getattr(loaded, method)(*arguments)
 
     def close(self) -> None:
         """Harmless when repeated, and a second call finishes one that a signal cut short."""

@@ -41,7 +41,7 @@ def device(name: DeviceLike | Backend = None, **options: Any) -> Device:
         return Device(name, type(name).__name__, None)
     choice = parse(name)
     if not options:
-        return choose(choice, lambda _: None)[1]
+        return choose(choice, lambda *_: None)[1]
     if len(choice) != 1 or not isinstance(choice[0], str):
         raise ValueError(f"options ({', '.join(options)}) need the name of one device")
     return open_new(choice[0], options)
@@ -69,13 +69,13 @@ def devices() -> list[Device]:
 
 def parse(request: DeviceLike) -> Choice:
     """The Devices and checked names that `device=` lists."""
+    if isinstance(request, str):
+        return _parse_text(request)
     if request is None:
         try:
             return _parse_text(os.environ.get("NPUMAT_DEVICE", "").strip() or "auto")
         except ValueError as error:
             raise ValueError(f"NPUMAT_DEVICE: {error}") from None
-    if isinstance(request, str):
-        return _parse_text(request)
     if isinstance(request, Device):
         return (request,)
     if isinstance(request, (list, tuple)) and all(isinstance(x, (str, Device)) for x in request):
@@ -95,21 +95,23 @@ def _parse_text(text: str) -> Choice:
     return tuple(dict.fromkeys(names))
 
 
-def choose(choice: Choice, attempt: Callable[[Connection], T]) -> tuple[T, Device, dict[str, str]]:
-    """`attempt` on the first device that is present and does not refuse.
+def choose(
+    choice: Choice, attempt: Callable[[Connection, Any], T], job: Any = None
+) -> tuple[T, Device, dict[str, str]]:
+    """`attempt(connection, job)` on the first device that is present and does not refuse.
 
     Gives its result, that device, and why each earlier one was skipped. Only a refusal moves on:
     a failed run is raised.
     """
     skipped: dict[str, str] = {}
     refused = False
+    item: Any
     for item in choice:
-        if not isinstance(item, str):
-            found = item
-        elif item in _absent and len(choice) > 1:  # it is sought again only if named alone
-            skipped[item] = _absent[item]
-            continue
-        elif item not in _shared or (found := _shared[item])._connection.closed:
+        found = _shared.get(item) if type(item) is str else item
+        if found is None or (found._connection.closed and found is not item):
+            if item in _absent and len(choice) > 1:  # it is sought again only if named alone
+                skipped[item] = _absent[item]
+                continue
             try:
                 found = _open_shared(item)
             except UnavailableError as error:
@@ -118,7 +120,7 @@ def choose(choice: Choice, attempt: Callable[[Connection], T]) -> tuple[T, Devic
                 skipped[item] = str(error)
                 continue
         try:
-            result = attempt(found._connection)
+            result = attempt(found._connection, job)
         except UnsupportedError as error:
             skipped[found.name], refused = str(error), True
             continue

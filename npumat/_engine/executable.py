@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-import numpy as np
+from numpy import empty
 
 from npumat._dtypes import Array, by_name
 from npumat._engine.plan import Signature
-from npumat._lowering.batches import broadcast
+from npumat._lowering.batches import Shape, broadcast
 from npumat._lowering.operand_types import Matrix
 from npumat._lowering.parts import OperandPart, activation_encoder, encoder
 from npumat._lowering.routes import Route
@@ -25,47 +24,58 @@ class Executable:
     def __init__(self, signature: Signature, route: Route) -> None:
         self.route, self.mode = route, route.mode
         self.encode_a = activation_encoder(
-            route, signature.given, signature.compute, signature.name
+            route, signature.given, signature.compute, signature.name, signature.long
         )
         self.encode_b = encoder(route, "b")
         #: Routes with the same one hand B to the device in the same form.
-        self.weight_form: Hashable = route.mode, route.b, route.run
+        self.weight_form = repr((route.mode, route.b, route.run))
         #: Whether its mode has passed the first-use check.
         self.verified = False
         self._dtype = by_name(route.mode.c)
         self._precise = signature.precise
+        #: Whether each operand is its own one part, so that there is nothing to encode.
+        self._whole = route.a == route.b == "same" and signature.as_given
 
     def sums(self, weight: DeviceWeight, a: Matrix, out: Array | None, bias: Array | None) -> Array:
         """The unrounded [..., M, N] sums, plus a float32 `bias` [N].
 
         They are in a new array, or in `out` if they could go straight there.
         """
+        shape: Shape = weight.shape
+        shape = (a.shape[0], shape[0]) if len(shape) == 2 else (*shape[:-2], a.shape[-2], shape[-2])
+        if out is None or out.dtype is not self._dtype:
+            out = empty(shape, self._dtype)
+        if self._whole:
+            weight.multiply_whole(self, a, out)
+            return out if bias is None else scaled(out, None, None, False, bias)
         b_parts, a_parts = weight.parts(self), self.encode_a(a)
-        shape = weight.shape[:-2] + (a.shape[-2], weight.shape[-2])  # noqa: RUF005
-        if len(a_parts) == len(b_parts) == 1:
-            if out is None or out.dtype is not self._dtype:
-                out = np.empty(shape, self._dtype)
+        if len(a_parts) + len(b_parts) == 2:
             return self._product(weight, a_parts[0], b_parts[0], out, bias)
         by_start: dict[int, list[OperandPart]] = {}
         for part in a_parts:
-            by_start.setdefault(part.start, []).append(part)
+            by_start.setdefault(part[1], []).append(part)
         total = scratch = None
         for b_part in b_parts:
-            for a_part in by_start[b_part.start]:
+            for a_part in by_start[b_part[1]]:
                 if scratch is None or scratch is total:
-                    scratch = np.empty(shape, self._dtype)
+                    scratch = empty(shape, self._dtype)
                 term = self._product(weight, a_part, b_part, scratch, None)
                 total = term if total is None else added(total, term)
         assert total is not None
         return scaled(total, None, None, self._precise, bias)
 
     def _product(
-        self, weight: DeviceWeight, a: OperandPart, b: OperandPart, c: Array, bias: Array | None
+        self,
+        weight: DeviceWeight,
+        a_part: OperandPart,
+        b_part: OperandPart,
+        c: Array,
+        bias: Array | None,
     ) -> Array:
-        rows = a.matrix if c.ndim == 2 else broadcast(a.matrix, c.shape[:-2])
-        weight.multiply(self.mode, rows, b, c)
-        if a.offsets is not None or b.offsets is not None:
-            c = shifted(c, a, b, None if a.offsets is None else weight.totals(self.mode, b, a))
-        if a.scales is b.scales is bias is None:
-            return c
-        return scaled(c, a.scales, b.scales, self._precise, bias)
+        a, _, a_scales, a_offsets = a_part
+        b, _, b_scales, b_offsets = b_part
+        weight.multiply(self.mode, a if c.ndim == 2 else broadcast(a, c.shape[:-2]), b, c)
+        if a_offsets is not None or b_offsets is not None:
+            totals = None if a_offsets is None else weight.totals(self.mode, b, a.shape[-1])
+            c = shifted(c, a, a_offsets, b_offsets, totals)
+        return scaled(c, a_scales, b_scales, self._precise, bias)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import NamedTuple
 
 from npumat._arguments import OptionTypes, wants_integers
 from npumat._arrays import check_size
@@ -12,25 +12,28 @@ from npumat._dtypes import DType, by_name, is_float, name_of
 from npumat._lowering.batches import Folding, Shape, folding, result_shape
 from npumat._lowering.epilogue import choose_dtype
 from npumat._lowering.operand_types import OperandType, sum_type
+from npumat._lowering.parts import LONGEST_INT8_RUN
 from npumat._lowering.precision import check_compute, type_after_compute
 from npumat._lowering.routes import HALVES, Request
 
 #: A product runs as its transpose if it has at most this many columns, and A is this large.
 _FEW_COLUMNS = 8
-_MANY_ROWS, _MANY_ELEMENTS = 64, 2**15
+_MANY_ROWS, _MANY_ELEMENTS = 64, 2**17
 
 
 class Signature:
     """The types of a product, which decide its route. Equal ones are one object, quick to hash."""
 
     def __init__(
-        self, a: OperandType, b: OperandType, types: OptionTypes, result: str, name: str
+        self, a: OperandType, b: OperandType, types: OptionTypes, result: str, name: str, long: bool
     ) -> None:
         #: A before `compute`, and what errors call it.
-        self.given, self.compute, self.name = a, types.compute, name
+        self.given, self.compute, self.name, self.long = a, types.compute, name, long
         a, b = type_after_compute(a, types.compute), type_after_compute(b, types.compute)
         final = result if result in HALVES and types.bias is None else None
         self.request = Request(a, b, types.strategy, types.compute == "float16", final)
+        #: Whether both are ndarrays that a mode for their types could take in one product.
+        self.as_given = a == self.given and not (a.quantized or b.quantized or long)
         self.autotune = types.strategy == "autotune"
         self.dtype = by_name(result)
         self.sums = sum_type(a, b)
@@ -43,12 +46,13 @@ class Signature:
 _interned = cache(Signature)
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Call:
     """A checked product. With the defaults, it suits any two matrices that are not empty."""
 
     signature: Signature
     #: Of the result.
-    shape: Shape = ()
+    shape: Shape = (1, 1)
     #: None if both operands are matrices.
     folding: Folding | None = None
     empty: bool = False
@@ -56,15 +60,17 @@ class Call(NamedTuple):
     fused_bias: bool = False
     #: That of the transposed product, if that may be quicker.
     transposed: Signature | None = None
+    #: Whether the operands' values must show that the sums fit int64.
+    wide: bool = False
 
 
 @lru_cache(maxsize=1024)
 def plan(
-    a: OperandType,
-    a_shape: Shape,
     b: OperandType,
     b_shape: Shape,
     types: OptionTypes,
+    a: OperandType,
+    a_shape: Shape,
     out: tuple[DType, Shape] | None,
 ) -> Call:
     """For the operands as the caller gave them, and the type and shape of `out`."""
@@ -88,10 +94,10 @@ def plan(
         transposed = signature(b, a, k, types)
     in_float32 = found.sums == "float32" and found.dtype.itemsize <= 4 and not found.precise
     fused = in_float32 and len(b_shape) > 1 and bias is not None and bias[:2] == ("float32", (n,))
-    matrices = len(a_shape) == len(b_shape) == 2
-    return Call(
-        found, shape, None if matrices else how, not k * math.prod(shape), fused, transposed
-    )
+    matrices, empty = len(a_shape) == len(b_shape) == 2, not k * math.prod(shape)
+    fused = fused and not empty
+    wide = found.sums == "int64" and not empty
+    return Call(found, shape, None if matrices else how, empty, fused, transposed, wide)
 
 
 @lru_cache(maxsize=1024)
@@ -104,7 +110,9 @@ def signature(
     check_compute(a, types.compute, name)
     bias = types.bias and types.bias._replace(shape=(), limits=None)
     scale = None if types.out_scale is None else ()
-    return _interned(a, b, OptionTypes(bias, *types[1:4], scale), result, name)
+    return _interned(
+        a, b, OptionTypes(bias, *types[1:4], scale), result, name, k > LONGEST_INT8_RUN
+    )
 
 
 def check_columns(b_shape: Shape, types: OptionTypes) -> None:
@@ -136,6 +144,11 @@ def likely_partner(b: OperandType, types: OptionTypes) -> OperandType:
     if b.quantized:
         return OperandType("affine_int8" if types.strategy == "tensor_core" else "float16")
     floats = types.compute or (is_float(bias) and types.out_dtype is None)
-    if b.is_integer and floats and types.out_scale is None and not wants_integers(types):
+    if (
+        b.is_integer
+        and floats
+        and types.out_scale is None
+        and not wants_integers(types, types.out_dtype)
+    ):
         return OperandType("float16")
     return b

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy import ndarray
 
 from npumat._devices.connection import Connection
 from npumat._devices.guard import CLOSED, WeightHandle, load
@@ -17,7 +19,7 @@ from npumat._engine.select import attempt
 from npumat._engine.weight import DeviceWeight
 from npumat._errors import AbsentError
 from npumat._ffi.handles import close_all
-from npumat._lowering.batches import matrices, stack
+from npumat._lowering.batches import broadcast, matrices, stack
 from npumat._lowering.operand_types import Matrix, as_public, snapshot, swapped, type_of
 from npumat._lowering.parts import OperandPart, restore
 from npumat._lowering.routes import Route
@@ -39,21 +41,22 @@ class PreparedWeight(DeviceWeight):
     There are no locks: threads that race load twice, and the spare copy is dropped.
     """
 
-    __slots__ = ("_closed", "_each", "_likely", "_loaded", "_unused")
+    __slots__ = ("_closed", "_each", "_likely", "_loaded", "_totals", "_unused")
 
     def __init__(self, connection: Connection, b: Matrix, likely: Signature) -> None:
         """Load `b` for the `likely` product."""
         super().__init__(connection, b)
         self.plans, self._likely, self._closed = {}, likely, False
         #: By `weight_form`. Replaced whole, and never changed.
-        self._loaded: dict[Hashable, Loaded] = {}
+        self._loaded: dict[str, Loaded] = {}
         #: The matrices of a batch that the device does not take whole. If so, `_loaded` is empty.
         self._each: list[PreparedWeight] = []
+        self._totals: WeakKeyDictionary[WeightHandle, Array] = WeakKeyDictionary()
         #: Whether no call has come yet. If the first needs another form, the likely one is freed.
         self._unused = False
         if 0 in b.shape:
             connection.require_route(likely.request)
-            self._loaded = {None: Loaded([], partial(_same, snapshot(b)))}
+            self._loaded = {"": Loaded([], partial(_same, snapshot(b)))}
         else:
             try:
                 attempt(lambda executable, *_: self.parts(executable), self, likely)
@@ -63,7 +66,7 @@ class PreparedWeight(DeviceWeight):
 
     def source(self) -> Matrix:
         if self.borrowed is not None:
-            return self.borrowed
+            return super().source()
         for loaded in self._loaded.values():
             return loaded.source()
         if not self._each:
@@ -88,16 +91,20 @@ class PreparedWeight(DeviceWeight):
         self._unused = False
         return loaded.parts
 
-    def multiply(self, mode: Mode, a: Matrix, b: OperandPart, out: Array) -> None:
-        b.matrix.multiply(as_public(a), out)
+    def multiply(self, mode: Mode, a: Matrix, b: WeightHandle, out: Array) -> None:
+        b.multiply(a if type(a) is ndarray else as_public(a), out)
 
-    def totals(self, mode: Mode, b: OperandPart, a: OperandPart) -> Array:
-        if b.totals is None:
+    def multiply_whole(self, executable: Executable, a: Any, out: Array) -> None:
+        handle = self.parts(executable)[0][0]
+        handle.multiply(a if out.ndim == 2 else broadcast(a, out.shape[:-2]), out)
+
+    def totals(self, mode: Mode, b: WeightHandle, k: int) -> Array:
+        if b not in self._totals:
             rows = (*self.shape[:-2], 1)
             out = np.empty((*rows, self.shape[-2]), mode.c)
-            b.matrix.multiply(np.ones((*rows, a.matrix.shape[-1]), np.int8), out)
-            b.totals = out[..., 0, :]
-        return b.totals
+            b.multiply(np.ones((*rows, k), np.int8), out)
+            self._totals[b] = out[..., 0, :]
+        return self._totals[b]
 
     def prefer(self, signature: Signature, executable: Executable) -> None:
         if executable.route.a != "terms":  # which the next A's values may rule out
@@ -109,30 +116,30 @@ class PreparedWeight(DeviceWeight):
         if kept := {form: loaded for form, loaded in self._loaded.items() if form in forms}:
             self._keep(kept)
 
-    def _keep(self, loaded: dict[Hashable, Loaded]) -> None:
+    def _keep(self, loaded: dict[str, Loaded]) -> None:
         self._loaded = loaded
         if self._closed:  # by another thread, meanwhile
             self.close()
 
     def _load(self, executable: Executable) -> Loaded:
         b, connection = self.source(), self.connection
-        parts, handles = executable.encode_b(b), []
+        parts: list[OperandPart] = []
         try:
-            for part in parts:
-                columns = swapped(as_public(part.matrix))
-                part.matrix = connection.load(
+            for matrix, start, scales, offsets in executable.encode_b(b):
+                columns = swapped(as_public(matrix))
+                handle = connection.load(
                     partial(load, connection.backend, executable.mode, columns, True)
                 )
-                handles.append(part.matrix)
+                parts.append((handle, start, scales, offsets))
         except BaseException:
-            close_all(handles)
+            close_all(part[0] for part in parts)
             raise
-        return Loaded(parts, _reader(b, executable.route, handles))
+        return Loaded(parts, _reader(b, executable.route, [part[0] for part in parts]))
 
     def close(self) -> None:
         """Harmless when repeated, and a second call finishes one that a signal cut short."""
         self._closed = True
-        close_all(part.matrix for loaded in self._loaded.values() for part in loaded.parts)
+        close_all(part[0] for loaded in self._loaded.values() for part in loaded.parts)
         close_all(self._each)
         self._loaded, self._each = {}, []
 

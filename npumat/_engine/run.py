@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from npumat._engine.executable import Executable
 from npumat._engine.plan import Call, Signature
 from npumat._engine.select import attempt
 from npumat._engine.weight import DeviceWeight
-from npumat._errors import AbsentError, UnsupportedError
+from npumat._errors import AbsentError
 from npumat._lowering.batches import broadcast, fold, matrices, unfold
 from npumat._lowering.epilogue import NO_EPILOGUE, Epilogue, finish
 from npumat._lowering.operand_types import Matrix
@@ -29,33 +28,43 @@ _SMALL_OUT = 2**14
 def run(
     weight: DeviceWeight, a: Matrix, call: Call, epilogue: Epilogue, out: Array | None
 ) -> Array:
-    """The result, in `out` if given. `out` may overlap the operands."""
-    signature, shape, folding, empty, fused_bias, transposed = call
-    if empty:
-        weight.connection.require_route(signature.request)  # it is refused like any other
-        return finish(np.zeros(shape, signature.sums), signature.dtype, epilogue, out, False)
-    bias = sums = direct = None
-    if fused_bias:
-        bias, epilogue = epilogue.bias, NO_EPILOGUE
+    """The result, as np.matmul gives it: in `out`, which may overlap the operands, or new."""
+    signature, folding = call.signature, call.folding
+    bias = direct = None
     if folding:
         a = fold(a, folding)
+    if call.fused_bias:
+        bias, epilogue = epilogue.bias, NO_EPILOGUE
     if out is not None and out.size > _SMALL_OUT and _takes_sums(out, call, a, weight.borrowed):
-        direct = out.reshape(folding.sums) if folding else out
-    if transposed and weight.connection.backend.reads_in_place:
-        with suppress(UnsupportedError):
+        direct = np.asarray(out).reshape(folding.sums if folding else out.shape)
+    try:
+        if call.empty:
+            weight.connection.require_route(signature.request)  # it is refused like any other
+            sums = np.zeros(folding.sums if folding else call.shape, signature.sums)
+        elif call.transposed and _prefers(weight, call.transposed):
             other = DeviceWeight(weight.connection, a)
-            sums = attempt(Executable.sums, other, transposed, weight.source())
+            sums = attempt(Executable.sums, other, call.transposed, weight.source())
             sums = scaled(np.ascontiguousarray(sums.T), None, None, False, bias)
-    if sums is None:
-        try:
+        else:
             sums = attempt(Executable.sums, weight, signature, a, direct, bias)
-        except AbsentError:
-            sums = _matrix_by_matrix(weight, a, signature, bias)
-    if out is not None and sums is direct:
-        sums = out
-    elif folding:
-        sums = unfold(sums, folding, shape)
-    return finish(sums, signature.dtype, epilogue, out, signature.exact)
+    except AbsentError:
+        sums = _matrix_by_matrix(weight, a, signature, bias)
+    if out is not None:
+        place = np.asarray(out)
+        sums = place if sums is direct else unfold(sums, folding, call.shape) if folding else sums
+        finish(sums, signature.dtype, epilogue, place, signature.exact)
+        return out
+    if folding:
+        sums = unfold(sums, folding, call.shape)
+    if epilogue is not NO_EPILOGUE or sums.dtype is not signature.dtype:
+        sums = finish(sums, signature.dtype, epilogue, None, signature.exact)
+    return sums if call.shape else sums[()]  # type: ignore[return-value, unused-ignore]
+
+
+def _prefers(weight: DeviceWeight, transposed: Signature) -> bool:
+    """Whether the device gains by taking A as the weight, and can."""
+    connection = weight.connection
+    return connection.backend.reads_in_place and connection.has_route(transposed.request)
 
 
 def _takes_sums(out: Array, call: Call, *operands: Matrix | None) -> bool:
@@ -96,14 +105,10 @@ def outline(weight: DeviceWeight, a: Matrix, call: Call) -> tuple[str, int]:
         weight.connection.require_route(call.signature.request)
         return "nothing to multiply", 0
     a = fold(a, call.folding) if call.folding else a
-    if call.transposed and weight.connection.backend.reads_in_place:
-        with suppress(UnsupportedError):
-            other, use = (
-                DeviceWeight(weight.connection, a),
-                partial(_outline, call.transposed, "ba"),
-            )
-            text, size = attempt(use, other, call.transposed, weight.source())
-            return f"{text}; run as b.T @ a.T", size
+    if call.transposed and _prefers(weight, call.transposed):
+        use, other = partial(_outline, call.transposed, "ba"), DeviceWeight(weight.connection, a)
+        text, size = attempt(use, other, call.transposed, weight.source())
+        return f"{text}; run as b.T @ a.T", size
     use = partial(_outline, call.signature, "ab")
     try:
         return attempt(use, weight, call.signature, a)
@@ -122,6 +127,6 @@ def _outline(
 ) -> tuple[str, int]:
     mode, b_parts, a_parts = executable.mode, weight.check(executable), executable.encode_a(a)
     parts, target = (b_parts, mode.b) if names == "ab" else (a_parts, mode.a)
-    terms = sum(part.start == 0 for part in b_parts)
+    terms = sum(start == 0 for _, start, *_ in b_parts)
     text = describe(signature.request, executable.route, terms, names)
-    return text, sum(nbytes(part, target) for part in parts)
+    return text, sum(nbytes(matrix, target) for matrix, *_ in parts)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from npumat._devices.connection import Connection
 from npumat._engine.autotune import fastest
 from npumat._engine.executable import Executable
 from npumat._engine.plan import Signature
@@ -27,9 +26,7 @@ def attempt(
 
     AbsentError means that `weight` is a batch, which that route takes only a matrix at a time.
     """
-    executables = weight.plans.get(signature)
-    if executables is None:
-        executables = weight.plans[signature] = _executables(weight.connection, signature)
+    executables = weight.plans.get(signature) or _executables(weight, signature)
     if signature.autotune and a is not None:
         return use(fastest(weight, signature, executables, a), weight, a, out, bias)
     refusals: tuple[str, ...] = ()
@@ -50,9 +47,9 @@ def attempt(
     raise UnsupportedError("; ".join(dict.fromkeys(refusals)))
 
 
-def _executables(connection: Connection, signature: Signature) -> list[Executable]:
-    if signature not in connection.plans:
-        routes = connection.routes(signature.request)
-        connection.plans[signature] = [Executable(signature, route) for route in routes]
-    found: list[Executable] = connection.plans[signature]
-    return found
+def _executables(weight: DeviceWeight, signature: Signature) -> list[Executable]:
+    shared = weight.connection.plans
+    if signature not in shared:
+        routes = weight.connection.routes(signature.request)
+        shared[signature] = [Executable(signature, route) for route in routes]
+    return weight.plans.setdefault(signature, shared[signature])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from npumat._dtypes import Array
 from npumat._engine.executable import Executable
 from npumat._engine.plan import Signature
 from npumat._errors import AbsentError
-from npumat._lowering.batches import matrices
+from npumat._lowering.batches import broadcast, matrices
 from npumat._lowering.operand_types import Matrix, as_public, swapped
 from npumat._lowering.parts import OperandPart
 from npumat.backend import Backend, Mode
@@ -30,15 +31,16 @@ class DeviceWeight:
 
     def __init__(self, connection: Connection, b: Matrix) -> None:
         self.connection = connection
-        self.borrowed: Matrix | None = b
+        #: None if the device has its own copy.
+        self.borrowed: Any = b
         self.shape = b.shape
         #: The executables to try for each signature, in order.
         self.plans: dict[Signature, list[Executable]] = connection.plans
 
     def source(self) -> Matrix:
         """B itself."""
-        assert self.borrowed is not None
-        return self.borrowed
+        b: Matrix = self.borrowed
+        return b
 
     def matrices(self) -> Iterable[DeviceWeight]:
         """Those of a batch, in C order."""
@@ -53,9 +55,8 @@ class DeviceWeight:
     def check(self, executable: Executable) -> list[OperandPart]:
         """The parts, once the backend has agreed to take them."""
         parts, connection = self.parts(executable), self.connection
-        for part in parts if len(self.shape) == 2 and self.borrowed is not None else ():
-            columns = swapped(as_public(part.matrix))
-            connection.call(connection.backend.check, executable.mode, columns)
+        for matrix, *_ in parts if len(self.shape) == 2 and self.borrowed is not None else ():
+            connection.call(connection.backend.check, executable.mode, as_public(matrix).T)
         return parts
 
     def check_batch(self, executable: Executable) -> None:
@@ -63,13 +64,26 @@ class DeviceWeight:
         if not (small and self.connection.takes_batches(executable.mode)):
             raise AbsentError
 
-    def multiply(self, mode: Mode, a: Matrix, b: OperandPart, out: Array) -> None:
-        connection, columns = self.connection, swapped(as_public(b.matrix))
-        connection.call(_multiply_once, connection.backend, mode, as_public(a), columns, out)
+    def multiply(self, mode: Mode, a: Matrix, b: Any, out: Array) -> None:
+        """One primitive product, for the matrices of two parts."""
+        backend = self.connection.backend
+        multiply = backend.multiply_once if out.ndim == 2 else partial(_multiply_batch, backend)
+        self.connection.call(multiply, mode, as_public(a), swapped(as_public(b)), out)
 
-    def totals(self, mode: Mode, b: OperandPart, a: OperandPart) -> Array:
-        """The sums along K of a part in integers, which meets `a`."""
-        totals: Array = b.matrix.sum(axis=-1, dtype=np.int32)
+    def multiply_whole(self, executable: Executable, a: Any, out: Array) -> None:
+        """The same, for two ndarrays that need no encoding."""
+        connection, b = self.connection, self.borrowed
+        if out.ndim > 2:
+            self.check_batch(executable)
+            self.multiply(executable.mode, broadcast(a, out.shape[:-2]), b, out)
+        elif connection.unguarded:
+            connection.backend.multiply_once(executable.mode, a, b.T, out)
+        else:
+            self.multiply(executable.mode, a, b, out)
+
+    def totals(self, mode: Mode, b: Any, k: int) -> Array:
+        """The sums along `k` of a part's matrix of integers."""
+        totals: Array = b.sum(axis=-1, dtype=np.int32)
         return totals
 
     def prefer(self, signature: Signature, executable: Executable) -> None:
@@ -79,7 +93,7 @@ class DeviceWeight:
         """Free what is loaded for any but these."""
 
 
-def _multiply_once(backend: Backend, mode: Mode, a: Any, b: Any, out: Array) -> None:
+def _multiply_batch(backend: Backend, mode: Mode, a: Any, b: Any, out: Array) -> None:
     weight = load(backend, mode, b, False)
     try:
         weight.multiply(a, out)

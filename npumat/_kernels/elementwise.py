@@ -5,12 +5,13 @@ from __future__ import annotations
 from functools import cache
 
 import numpy as np
+from numpy import empty  # np.empty is slow to look up
 
 from npumat._dtypes import Array, DType, name_of
 from npumat._kernels.loader import native
 
 _FLOATS = ("float32", "float16", "bfloat16")
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _INT8 = np.dtype(np.float32), np.dtype(np.int8)
 _SMALLEST = 512  # elements: NumPy converts fewer sooner than we can choose a kernel
 _SMALLEST_SLICE = 4096
 _SMALL_COPY = 2**14
@@ -42,7 +43,7 @@ def contiguous_rows(x: Array) -> Array:
     """A matrix, or a copy of it, whose rows are each contiguous."""
     if x.strides[1] == x.itemsize or x.shape[1] == 1:
         return x
-    return convert(x, x.dtype, np.empty(x.shape, x.dtype))
+    return convert(x, x.dtype, empty(x.shape, x.dtype))
 
 
 def padded(x: Array, rows: int, columns: int) -> Array:
@@ -68,17 +69,25 @@ def rounded_to_odd(x: Array) -> Array:
 
 def _convert_new(x: Array, out: Array) -> bool | None:
     """As `_convert_in_c`, for an `out` from `empty_like`: the usual case needs few checks."""
-    names, kernels = _float_names(x.dtype, out.dtype), native("linear")
-    if names and kernels and x.ndim == 2 and x.size and x.flags.c_contiguous and x.flags.aligned:
-        overflowed: bool = kernels.convert(names[0], x, names[1], out)
+    source, target, kernels = _kernel_name(x.dtype), _kernel_name(out.dtype), native("linear")
+    if (
+        source
+        and target
+        and kernels
+        and x.ndim == 2
+        and x.size
+        and x.flags.c_contiguous
+        and x.flags.aligned
+    ):
+        overflowed: bool = kernels.convert(source, x, target, out)
         return overflowed
     return None
 
 
 @cache
-def _float_names(source: DType, target: DType) -> tuple[str, str] | None:
-    names = name_of(source), name_of(target)
-    return names if source.isnative and target.isnative and set(names) <= set(_FLOATS) else None
+def _kernel_name(dtype: DType) -> str:
+    """What the kernels call a type of floats that they read, or ""."""
+    return dtype.name if dtype.isnative and dtype.name in _FLOATS else ""
 
 
 def _convert_in_c(x: Array, out: Array) -> bool | None:
@@ -137,14 +146,14 @@ def quantize_rows(x: Array) -> tuple[Array, Array]:
     A row of zeros gets scale 1. A row with NaN or inf gets scale NaN and codes 0. A float64 row
     whose scale is beyond float32 raises ValueError.
     """
-    (m, k), name = x.shape, name_of(x.dtype)
-    codes, scales = np.empty((m, k), np.int8), np.empty(m, np.float32)
-    kernels = native("linear") if name in _FLOATS and _plain(x) else None
-    if kernels is not None and x.strides[1] == x.itemsize:
+    shape, flags, name = x.shape, x.flags, _kernel_name(x.dtype)
+    codes, scales = empty(shape, _INT8), empty(shape[0], _FLOAT32)
+    kernels = native("linear") if name and flags.aligned else None
+    if kernels is not None and flags.c_contiguous:
         kernels.quantize_rows(name, x, codes, scales)
         return codes, scales
-    height = max(64, _BLOCK_ELEMENTS // max(k, 1))
-    for top in range(0, m, height):
+    height = max(64, _BLOCK_ELEMENTS // max(shape[1], 1))
+    for top in range(0, shape[0], height):
         rows = slice(top, top + height)
         if kernels is None:
             codes[rows], scales[rows] = _quantize_in_numpy(x[rows])
@@ -184,7 +193,7 @@ def scale_sums(
     """
     kernels = native("linear")
     if kernels is not None and c.ndim == 2:
-        done: bool = kernels.scale_sums(c.dtype.kind == "i", c, rows, columns, bias, out)
+        done: bool = kernels.scale_sums(name_of(c.dtype), c, rows, columns, bias, out)
         return done
     if any(x is not None and np.abs(np.frexp(x)[1]).max() > 40 for x in (rows, columns)):
         return False

@@ -41,9 +41,8 @@ class Folding(NamedTuple):
     The axes of `a` along which all matrices meet the same B are folded into M.
     """
 
-    #: The axes before K, once folded. Those of A may be 1 where B's are not.
+    #: A's axes before K, once folded. They may be 1 where B's are not.
     a: Shape
-    b: Shape
     #: The sums [..., M, N].
     sums: Shape
     #: If the folded axes are not together: `a`'s axes before K, and the order that groups them.
@@ -51,15 +50,19 @@ class Folding(NamedTuple):
     order: Shape = ()
 
 
+def weight_rows(b: Shape) -> Shape:
+    """B's axes before K: the batch axes that are not 1, and N."""
+    return (*(size for size in b[:-2] if size != 1), b[-1] if len(b) > 1 else 1)
+
+
 def folding(a: Shape, b: Shape) -> Folding:
     """For the shapes as the caller gave them."""
-    n = b[-1] if len(b) > 1 else 1
     rank = max(len(a) - 1, len(b) - 1, 1)
     rows, b_batch = ((1,) * (rank - len(x)) + x for x in (a[:-1], (*b[:-2], 1)))
     own = [axis for axis in range(rank) if b_batch[axis] != 1]
     shared = [axis for axis in range(rank) if b_batch[axis] == 1]
-    batch, m = tuple(b_batch[axis] for axis in own), math.prod(rows[axis] for axis in shared)
-    found = Folding((*(rows[axis] for axis in own), m), (*batch, n), (*batch, m, n))
+    (*batch, n), m = weight_rows(b), math.prod(rows[axis] for axis in shared)
+    found = Folding((*(rows[axis] for axis in own), m), (*batch, m, n))
     if own and any(rows[axis] != 1 and axis < own[-1] for axis in shared):
         return found._replace(padded=rows, order=(*own, *shared))
     return found
@@ -78,7 +81,7 @@ def unfold(sums: Array, how: Folding, shape: Shape) -> Array:
         batch = how.sums[:-2]
         shared = (how.padded[axis] for axis in how.order[len(batch) :])
         order = (*np.argsort(how.order), len(how.order))
-        sums = np.ascontiguousarray(sums.reshape(*batch, *shared, -1).transpose(order))
+        sums = np.ascontiguousarray(sums.reshape(*batch, *shared, how.sums[-1]).transpose(order))
     return sums.reshape(shape)
 
 

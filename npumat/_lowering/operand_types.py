@@ -62,10 +62,13 @@ class OperandType(NamedTuple):
 def type_of(x: Matrix) -> OperandType:
     if not isinstance(x, QuantizedRows):
         return plain_type(x.dtype)
-    format = FORMATS[x.format]
-    if x.group_index is not None:
-        return OperandType(format.operand, SCATTERED)
-    return OperandType(format.operand, format.block or x.group_size * (x.group_size < x.length))
+    group = x.group_size if x.group_size < x.length else 0
+    return _quantized_type(x.format, group if x.group_index is None else SCATTERED)
+
+
+@cache
+def _quantized_type(format: str, group: int) -> OperandType:
+    return OperandType(FORMATS[format].operand, FORMATS[format].block or group)
 
 
 @cache
@@ -100,7 +103,7 @@ def as_public(x: Matrix) -> Any:
 
 def swapped(x: Any) -> Any:
     """An ndarray or a quantised array with its last two axes swapped."""
-    return x.swapaxes(-1, -2) if isinstance(x, np.ndarray) else x.T
+    return x.swapaxes(-1, -2) if x.ndim > 2 and isinstance(x, np.ndarray) else x.T
 
 
 @cache

@@ -9,10 +9,10 @@ import numpy as np
 
 from npumat._dtypes import Array, DType, by_name, is_float, name_of
 from npumat._errors import UnsupportedError
-from npumat._kernels.elementwise import convert
+from npumat._kernels.elementwise import convert, quantize_rows
 from npumat._lowering.half_split import split
 from npumat._lowering.operand_types import Matrix, OperandType
-from npumat._lowering.precision import apply_compute, to_half, to_int8, type_after_compute
+from npumat._lowering.precision import apply_compute, to_half, type_after_compute
 from npumat._lowering.routes import AS_CODES, Route
 from npumat._quant import decode_rows, unpack_codes
 from npumat._quant.kernel_inputs import flattened
@@ -20,29 +20,13 @@ from npumat.backend import QuantizedRows
 
 #: The longest K whose int8 sums always fit int32.
 LONGEST_INT8_RUN = (2**31 - 1) // 128**2
+_INT8, _FLOAT32 = np.dtype(np.int8), np.dtype(np.float32)
 
 
-class OperandPart:
-    """(matrix - offsets[..., None]) * scales[..., None], from `start` along K.
-
-    An operand is the sum of its parts.
-    """
-
-    __slots__ = ("matrix", "offsets", "scales", "start", "totals")
-
-    def __init__(
-        self, matrix: Any, start: int = 0, scales: Array | None = None, offsets: Array | None = None
-    ) -> None:
-        #: [..., rows, run]. For a prepared weight, its handle on the device.
-        self.matrix = matrix
-        self.start = start
-        #: float32, C-contiguous.
-        self.scales = scales
-        self.offsets = offsets
-        #: The sums of `matrix` along K, once a prepared weight has needed them.
-        self.totals: Array | None = None
-
-
+#: (matrix, start, scales, offsets) stands for (matrix - offsets[..., None]) * scales[..., None],
+#: from `start` along K. An operand is the sum of its parts. The matrix is [..., rows, run], and the
+#: scales are C-contiguous float32. A named tuple would take longer to make than a small product.
+OperandPart: TypeAlias = "tuple[Any, int, Array | None, Array | None]"
 #: Gives an operand's parts; UnsupportedError if its values rule the route out.
 Encoder: TypeAlias = "Callable[[Any], list[OperandPart]]"
 
@@ -52,51 +36,66 @@ def encoder(route: Route, side: Literal["a", "b"]) -> Encoder:
     mode = route.mode
     step, target = (route.a, mode.a) if side == "a" else (route.b, mode.b)
 
-    def as_codes(x: Matrix) -> list[OperandPart]:
-        if step == "same" and x.shape[-1] <= LONGEST_INT8_RUN and not route.run:
-            return [OperandPart(x)]
+    def as_codes(x: Any) -> list[OperandPart]:
+        int8 = direct and isinstance(x, QuantizedRows) and x.format == "int8"
+        if int8 and x.zero_points is None and x.length <= LONGEST_INT8_RUN:
+            return [
+                (
+                    x.data.view(_INT8),
+                    0,
+                    x.scales[..., 0].astype(_FLOAT32, "C", copy=side == "b"),
+                    None,
+                )
+            ]
         parts = _codes(x, target, _runs(x.shape[-1], route), scaled=step == "codes")
-        if is_float(mode.c) and any(part.offsets is not None for part in parts):
+        if is_float(mode.c) and any(offsets is not None for *_, offsets in parts):
             # Taken off rounded sums, an offset would leave their error behind: zeros would not be.
             raise UnsupportedError(f"{mode} cannot apply the zero points of {side} exactly")
         return parts
 
+    direct = step == "codes" and target == "int8" and not route.run
     if step in AS_CODES or target == "int8":
         return as_codes
     if step == "same":
-        return lambda x: [OperandPart(x)]
+        return lambda x: [(x, 0, None, None)]
     dtype = by_name(target)
     if step == "widen":
-        return lambda x: [OperandPart(convert(x, dtype))]
+        return lambda x: [(convert(x, dtype), 0, None, None)]
     if step == "decode":
         exact = by_name("float32" if target == "float32" else "float64")
-        return lambda x: [OperandPart(convert(decode_rows(x, exact), dtype))]
+        return lambda x: [(convert(decode_rows(x, exact), dtype), 0, None, None)]
     return lambda x: _terms(x, dtype, step == "terms", side)
 
 
-def activation_encoder(route: Route, given: OperandType, compute: str | None, name: str) -> Encoder:
-    """As `encoder` for A, which is of type `given`, and has not yet been through `compute`."""
+def activation_encoder(
+    route: Route, given: OperandType, compute: str | None, name: str, long: bool
+) -> Encoder:
+    """As `encoder` for A, which is of type `given`, and has not yet been through `compute`.
+
+    `long` says that K is over LONGEST_INT8_RUN.
+    """
     encode = encoder(route, "a")
     if type_after_compute(given, compute) == given:
         return encode
     if compute == "float16":
         return lambda x: encode(to_half(x, name))
 
-    def as_int8(x: Matrix) -> list[OperandPart]:
-        if direct and isinstance(x, np.ndarray) and x.ndim == 2 and x.shape[1] <= LONGEST_INT8_RUN:
-            codes, scales = to_int8(x, name)
-            return [OperandPart(codes, 0, scales)]
+    def as_int8(x: Any) -> list[OperandPart]:
+        if direct and x.ndim == 2:
+            codes, scales = quantize_rows(x)
+            return [(codes, 0, scales, None)]
         return encode(apply_compute(x, given, compute, name))
 
-    direct = route.mode.a == "int8" and not route.run  # the codes go to the device as they are
+    # The codes go to the device as they are, and no value is too small for a scale.
+    direct = route.mode.a == "int8" and not (
+        long or route.run or given.quantized or given.name == "float64"
+    )
     return as_int8
 
 
 def _terms(x: QuantizedRows, dtype: DType, exact: bool, side: str) -> list[OperandPart]:
     return [
-        OperandPart(
-            term.reshape(x.shape), 0, scales if scales is None else scales.reshape(x.shape[:-1])
-        )
+        (term.reshape(x.shape), 0, scales if scales is None else scales.reshape(x.shape[:-1]), None)
         for term, scales in split(flattened(x), dtype, exact=exact, name=side)
     ]
 
@@ -115,7 +114,7 @@ def _runs(k: int, route: Route) -> list[slice]:
 def _codes(x: Matrix, target: str, runs: list[slice], *, scaled: bool) -> list[OperandPart]:
     if not isinstance(x, QuantizedRows):
         codes, offsets = _signed(x)
-        return [OperandPart(codes[..., run], run.start, None, offsets) for run in runs]
+        return [(codes[..., run], run.start, None, offsets) for run in runs]
     codes, parts = unpack_codes(x), []
     for run in runs:
         group = run.start // x.group_size
@@ -128,7 +127,7 @@ def _codes(x: Matrix, target: str, runs: list[slice], *, scaled: bool) -> list[O
         if target == "bfloat16":
             matrix, scales = _at_true_size(matrix, scales)
         matrix = convert(matrix, by_name("int8" if target == "int4" else target))
-        parts.append(OperandPart(matrix, run.start, scales if scaled else None, zeros))
+        parts.append((matrix, run.start, scales if scaled else None, zeros))
     return parts
 
 
@@ -155,9 +154,8 @@ def restore(matrices: list[Array], type_name: str) -> Array:
     return convert(joined, by_name(type_name))
 
 
-def nbytes(part: OperandPart, target: str) -> int:
+def nbytes(x: Matrix, target: str) -> int:
     """What a part's matrix takes on a device, before any padding."""
-    x = part.matrix
     if isinstance(x, QuantizedRows):
         return sum(y.nbytes for y in (x.data, x.scales, x.zero_points) if y is not None)
     return int((x.size + 1) // 2 if target == "int4" else x.nbytes)

@@ -50,7 +50,7 @@ def to_half(x: Array, name: str) -> Array:
     return half
 
 
-def to_int8(x: Array, name: str) -> tuple[Array, Array]:
+def _to_int8(x: Array, name: str) -> tuple[Array, Array]:
     """The codes and scales of `quantize_rows`, unless no float32 scale is small enough."""
     codes, scales = quantize_rows(x)
     if x.itemsize > 4 and (scales <= 2.0**-149).any():
@@ -64,7 +64,7 @@ def to_int8(x: Array, name: str) -> tuple[Array, Array]:
 def _per_row_int8(x: Matrix, name: str) -> QuantizedRows:
     *leading, k = shape = x.shape
     if isinstance(x, np.ndarray) and x.size:
-        codes, scales = to_int8(x.reshape(-1, k), name)
+        codes, scales = _to_int8(x.reshape(-1, k), name)
     else:  # in blocks, since all of it in float32 would be many times its size
         codes, scales = np.empty(shape, np.int8), np.ones(leading, np.float32)
         for block in row_blocks(shape, _BLOCK_ELEMENTS):

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy import empty
 
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert, scale_sums
-from npumat._lowering.parts import OperandPart
 
 _FLOAT32 = np.dtype(np.float32)
 _LONGEST_OFFSET_RUN = (2**31 - 1) // 255**2
 
 
-def shifted(c: Array, a: OperandPart, b: OperandPart, b_totals: Array | None) -> Array:
+def shifted(c: Array, a: Array, p: Array | None, q: Array | None, b_totals: Array | None) -> Array:
     """(A - p)(B - q) from c = AB, in integers. They may wrap on the way; the end result fits.
 
-    `b_totals`, the sums of B along K, are needed only if A has offsets.
+    `b_totals`, the sums of B along K, are needed only with `p`.
     """
-    k = a.matrix.shape[-1]
+    k = a.shape[-1]
     if k > _LONGEST_OFFSET_RUN:
         c = c.astype(np.int64)
-    if b.offsets is not None:
-        c -= a.matrix.sum(axis=-1, dtype=c.dtype)[..., None] * b.offsets[..., None, :]
-    if a.offsets is not None and b_totals is not None:
+    if q is not None:
+        c -= a.sum(axis=-1, dtype=c.dtype)[..., None] * q[..., None, :]
+    if p is not None and b_totals is not None:
         columns = b_totals.astype(c.dtype)
-        if b.offsets is not None:
-            columns -= k * b.offsets.astype(c.dtype)
-        c -= a.offsets[..., None] * columns[..., None, :]
+        if q is not None:
+            columns -= k * q.astype(c.dtype)
+        c -= p[..., None] * columns[..., None, :]
     return c
 
 
@@ -40,7 +40,7 @@ def scaled(
     if rows is None and columns is None and bias is None:
         return c
     if not precise and c.itemsize == 4:
-        out = c if c.dtype is _FLOAT32 else np.empty(c.shape, _FLOAT32)
+        out = c if c.dtype is _FLOAT32 else empty(c.shape, _FLOAT32)
         if scale_sums(c, rows, columns, bias, out):
             return out
     with np.errstate(all="ignore"):

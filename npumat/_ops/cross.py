@@ -38,13 +38,13 @@ def cross(a: Any, b: Any, axis: int = -1, *, device: DeviceLike = None) -> Array
         np.broadcast_to(x.astype(dtype, copy=False), shape).reshape(-1, 3) for x in (left, right)
     ]
 
-    def run(connection: Connection) -> Array:
+    def run(connection: Connection, rows: list[Array]) -> Array:
         connection.require(f"cross in {dtype}", check_cross, dtype)
         if not len(rows[0]):
             return np.empty(shape, dtype)
         return connection.call(connection.backend.cross, *rows)
 
-    return np.moveaxis(choose(choice, run)[0].reshape(shape), -1, axis)
+    return np.moveaxis(choose(choice, run, rows)[0].reshape(shape), -1, axis)
 
 
 def _vectors(x: Any, name: str, axis: int) -> Array:

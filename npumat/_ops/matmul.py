@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from npumat import _arguments as arguments
-from npumat._arguments import Options, deliver, operand, wants_integers
+from npumat._arguments import Options, check_out, operand
+from npumat._devices.connection import Connection
 from npumat._devices.device import Device
 from npumat._devices.registry import DeviceLike, choose, parse
 from npumat._dtypes import Array, DType
 from npumat._engine.plan import Call, plan
 from npumat._engine.run import outline, run
 from npumat._engine.weight import DeviceWeight
-from npumat._lowering.batches import reshape_rows
-from npumat._lowering.epilogue import check_wide_sums, reach
+from npumat._lowering.batches import reshape_rows, weight_rows
+from npumat._lowering.epilogue import Epilogue, check_wide_sums, reach
 from npumat._lowering.operand_types import Matrix
 from npumat._lowering.precision import apply_compute
 
@@ -39,31 +40,38 @@ def matmul(
     `out_dtype` if given. `compute` ("float16" or "int8") allows rounding the inputs.
     `out_scale` and `out_zero_point` requantise the result to int8.
     """
-    choice = parse(device)
     options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
-    place = None if out is None else arguments.target(out)
-    a, b, call = _check(a, b, options, place)
-    epilogue = options.epilogue
-    result = choose(choice, lambda found: run(DeviceWeight(found, b), a, call, epilogue, place))[0]
-    return deliver(result, out)
+    return choose(parse(device), _multiply, _check(a, b, options, out))[0]
 
 
-def _check(a: Any, b: Any, options: Options, out: Array | None) -> tuple[Matrix, Matrix, Call]:
-    """A, B as the engine takes it, and the plan."""
-    types = options.types
-    integers = wants_integers(types, out)
+#: A, B as the engine takes it, the plan, the epilogue and `out`.
+_Job: TypeAlias = "tuple[Matrix, Matrix, Call, Epilogue, Array | None]"
+
+
+def _check(a: Any, b: Any, options: Options, out: Array | None) -> _Job:
+    types, integers, out_type = options.types, options.integers, None
+    if out is not None:
+        out_type, integers = check_out(out, types)
     a, a_type, a_shape = operand(a, "a", False, integers)
     b, b_type, b_shape = operand(b, "b", True, integers)
-    call = plan(
-        a_type, a_shape, b_type, b_shape, types, None if out is None else (out.dtype, out.shape)
-    )
-    if call.signature.sums == "int64" and not call.empty:
+    call = plan(b_type, b_shape, types, a_type, a_shape, out_type)
+    if call.wide:
         check_wide_sums(a, reach(b, b_type), options.epilogue.bias)
     if types.compute:
         b = apply_compute(b, b_type, types.compute, "b")
-    if call.folding and len(b_shape) != 2:
-        b = reshape_rows(b, call.folding.b)
-    return a, b, call
+    if len(b_shape) != 2:
+        b = reshape_rows(b, weight_rows(b_shape))
+    return a, b, call, options.epilogue, out
+
+
+def _multiply(connection: Connection, job: _Job) -> Array:
+    a, b, call, epilogue, out = job
+    return run(DeviceWeight(connection, b), a, call, epilogue, out)
+
+
+def _outline(connection: Connection, job: _Job) -> tuple[str, int]:
+    a, b, call, *_ = job
+    return outline(DeviceWeight(connection, b), a, call)
 
 
 class Plan(NamedTuple):
@@ -111,12 +119,9 @@ def explain(
 
     Only first-use checks and autotune's timings run on a device.
     """
-    choice = parse(device)
     options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
-    a, b, call = _check(a, b, options, None if out is None else arguments.target(out))
-    (route, size), chosen, skipped = choose(
-        choice, lambda found: outline(DeviceWeight(found, b), a, call)
-    )
+    job = _check(a, b, options, out)
+    (route, size), chosen, skipped = choose(parse(device), _outline, job)
     if compute is not None:
         route += f'; inputs rounded as compute="{compute}" allows'
-    return Plan(chosen, strategy, route, skipped, call.signature.dtype, size)
+    return Plan(chosen, strategy, route, skipped, job[2].signature.dtype, size)

@@ -47,13 +47,13 @@ def matrix_diag(
     check_size(batch + shape, array.itemsize, f"with k={k}, the result")
     diagonals = array.reshape(math.prod(batch), band[1] - band[0] + 1, length)
 
-    def run(connection: Connection) -> Array:
+    def run(connection: Connection, diagonals: Array) -> Array:
         connection.require(f"matrix_diag in {array.dtype}", check_matrix_diag, array.dtype)
         return connection.call(
             connection.backend.matrix_diag, diagonals, band, shape, padding, align
         )
 
-    return choose(choice, run)[0].reshape(batch + shape)
+    return choose(choice, run, diagonals)[0].reshape(batch + shape)
 
 
 def _int32(value: Any, name: str) -> int:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from npumat import _arguments as arguments
-from npumat._arguments import Options, deliver, operand, wants_integers
+from npumat._arguments import Options, check_out, operand
 from npumat._devices.device import Device
 from npumat._devices.guard import CLOSED
 from npumat._devices.registry import DeviceLike, choose, parse
@@ -17,7 +18,7 @@ from npumat._engine.prepared_weight import PreparedWeight
 from npumat._engine.run import run
 from npumat._errors import UnsupportedError
 from npumat._ffi.handles import Closing
-from npumat._lowering.batches import Shape, folding, reshape_rows
+from npumat._lowering.batches import Shape, reshape_rows, weight_rows
 from npumat._lowering.epilogue import check_wide_sums, reach
 from npumat._lowering.operand_types import SCATTERED, OperandType, as_public, swapped
 from npumat._lowering.precision import apply_compute
@@ -102,31 +103,29 @@ class Prepared(PreparedBase):
         self, b: Any, options: Options, device: DeviceLike, was: str | None = None
     ) -> None:
         choice, types = parse(device), options.types
-        self._integers = wants_integers(types)
-        b, given, shape = operand(b, "b", True, self._integers)
+        b, given, shape = operand(b, "b", True, options.integers)
         super().__init__(shape, given, options, device, was)
         check_columns(shape, types)
         likely = signature(likely_partner(self._given, types), self._given, b.shape[-1], types)
+        # A cache of its own, with a shorter key, and from which no other product evicts it.
+        self._plan = lru_cache(32)(partial(plan, self._given, shape, types))
         self._reach, self._rows = reach(b, given), b.shape[:-1]
         b = apply_compute(b, given, types.compute, "b")
-        b = reshape_rows(b, folding(b.shape[-1:], shape).b)
-        self._weight, self._device, _ = choose(
-            choice, lambda found: PreparedWeight(found, b, likely)
-        )
+        b = reshape_rows(b, weight_rows(shape))
+        self._weight, self._device, _ = choose(choice, partial(PreparedWeight, likely=likely), b)
 
     def __call__(self, a: Any, out: Array | None = None) -> Array:
         if self._closed:
             raise ValueError(CLOSED)
-        (types, epilogue), integers, place, out_type = self._options, self._integers, None, None
+        epilogue, integers, out_type = self._options.epilogue, self._options.integers, None
         if out is not None:
-            place, out_type = arguments.target(out), (out.dtype, out.shape)
-            integers = integers or wants_integers(types, out)
+            out_type, integers = check_out(out, self._options.types)
         a, a_type, a_shape = operand(a, "a", False, integers)
-        call = plan(a_type, a_shape, self._given, self._shape, types, out_type)
-        if call.signature.sums == "int64" and not call.empty:
+        call = self._plan(a_type, a_shape, out_type)
+        if call.wide:
             check_wide_sums(a, self._reach, epilogue.bias)
         try:
-            return deliver(run(self._weight, a, call, epilogue, place), out)
+            return run(self._weight, a, call, epilogue, out)
         except UnsupportedError as error:
             raise UnsupportedError(f"the weight is prepared on {self._device}: {error}") from None
 

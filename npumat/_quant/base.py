@@ -25,7 +25,7 @@ _PICKLE_VERSION = 1
 class QuantizedArray:
     """An immutable array of codes, whose scales are shared along the axis that a product sums."""
 
-    __slots__ = ("__weakref__", "_group_size", "_per_layer", "_position", "_rows")
+    __slots__ = ("__weakref__", "_group_size", "_per_layer", "_position", "_rows", "_shape")
     __array_ufunc__ = None  # so that `ndarray @ q` reaches __rmatmul__
 
     #: Of the formats that it holds.
@@ -44,6 +44,9 @@ class QuantizedArray:
             rows = each_group(rows, lambda x: np.broadcast_to(x, (*rows.data.shape[:-1], 1)))
         self._rows = rows
         self._position = position % rows.data.ndim
+        shape = list(rows.data.shape[:-1])
+        shape.insert(self._position, rows.length)
+        self._shape = tuple(shape)
         self._group_size = group_size
         self._per_layer = per_layer
 
@@ -75,8 +78,7 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        others = self._rows.data.shape[:-1]
-        return (*others[: self._position], self._rows.length, *others[self._position :])
+        return self._shape
 
     @property
     def ndim(self) -> int:

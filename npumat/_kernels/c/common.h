@@ -104,34 +104,37 @@ static inline ptrdiff_t nm_grain(ptrdiff_t bytes) { return 1 + (128 << 10) / NM_
 typedef struct {
     char *data; /* NULL for None */
     ptrdiff_t rows, cols, row_stride, col_stride, itemsize;
+    ptrdiff_t matrices, matrix_stride; /* the first of three axes, for a kernel that takes them */
     Py_buffer view;
 } nm_array;
 
 static inline void nm_release(nm_array *array) { PyBuffer_Release(&array->view); }
 
-static inline int nm_acquire(PyObject *object, nm_array *array, int flags) {
+static inline int nm_acquire(PyObject *object, nm_array *array, int flags, int most_axes) {
     Py_buffer *view = &array->view;
     if (PyObject_GetBuffer(object, view, flags) < 0) return 0;
     int axes = view->ndim;
-    if (axes > 2) {
-        PyErr_Format(PyExc_ValueError, "expected at most two axes, not %d", axes);
+    if (axes > most_axes) {
+        PyErr_Format(PyExc_ValueError, "expected at most %d axes, not %d", most_axes, axes);
         return 0;
     }
     array->data = view->buf;
     array->itemsize = view->itemsize;
     array->cols = axes ? view->shape[axes - 1] : 1;
-    array->rows = axes == 2 ? view->shape[0] : 1;
+    array->rows = axes >= 2 ? view->shape[axes - 2] : 1;
     array->col_stride = array->cols > 1 ? view->strides[axes - 1] : view->itemsize;
-    array->row_stride = array->rows > 1 ? view->strides[0] : array->cols * view->itemsize;
+    array->row_stride = array->rows > 1 ? view->strides[axes - 2] : array->cols * view->itemsize;
+    array->matrices = axes == 3 ? view->shape[0] : 1;
+    array->matrix_stride = array->matrices > 1 ? view->strides[0] : 0;
     return 1;
 }
 
 /* Converters for PyArg_ParseTuple's "O&": an array to read, to write, and to read or None. */
 static inline int nm_input(PyObject *object, void *array) {
-    return nm_acquire(object, array, PyBUF_STRIDES);
+    return nm_acquire(object, array, PyBUF_STRIDES, 2);
 }
 static inline int nm_output(PyObject *object, void *array) {
-    return nm_acquire(object, array, PyBUF_STRIDES | PyBUF_WRITABLE);
+    return nm_acquire(object, array, PyBUF_STRIDES | PyBUF_WRITABLE, 2);
 }
 static inline int nm_optional(PyObject *object, void *array) {
     return object == Py_None || nm_input(object, array);
@@ -147,13 +150,14 @@ static inline int nm_check(const nm_array *array, const char *name, ptrdiff_t ro
     const char *problem = NULL;
     if (!array->view.obj) return 1;
     ptrdiff_t size = array->itemsize, alignment = NM_MIN(size & -size, 8);
+    ptrdiff_t strides = array->matrix_stride | array->row_stride | array->col_stride;
     if ((rows >= 0 && array->rows != rows) || (cols >= 0 && array->cols != cols))
         problem = "has the wrong shape";
     else if (itemsize >= 0 && size != itemsize)
         problem = "has the wrong item size";
     else if (!array->rows || !array->cols)
         return 1;
-    else if (((uintptr_t)array->data | array->row_stride | array->col_stride) & (alignment - 1))
+    else if (((uintptr_t)array->data | strides) & (alignment - 1))
         problem = "is not aligned";
     else if ((layout != NM_STRIDED && array->col_stride != size) ||
              (layout == NM_DENSE && array->row_stride != array->cols * size))

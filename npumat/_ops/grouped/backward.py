@@ -51,18 +51,18 @@ def grouped_matmul_backward(
     if grads.shape != (job.rows, shape[1]):
         raise ValueError(f"grad must have shape {(job.rows, shape[1])}, not {grads.shape}")
     check_size(shape, 4, "dweights")
-    dinput, dweights = choose(choice, partial(_backward, job, w, job.routing.gather(grads), types))[
+    dinput, dweights = choose(choice, partial(_backward, w, job.routing.gather(grads), types), job)[
         0
     ]
     return job.routing.scatter(dinput, job.rows), dweights
 
 
 def _backward(
-    job: Job, w: Matrix, grad: Array, types: OptionTypes, connection: Connection
+    w: Matrix, grad: Array, types: OptionTypes, connection: Connection, job: Job
 ) -> tuple[Array, Array]:
     def signature_for(b: Array, out: Array) -> Signature:
         wanted = types._replace(out_dtype=name_of(out.dtype))
-        return signature(type_of(grad), type_of(b), 1, wanted, "grad")
+        return signature(type_of(grad), type_of(b), b.shape[-1], wanted, "grad")
 
     def multiply(a: Array, b: Array, name: str, out: Array) -> None:
         weight = DeviceWeight(connection, apply_compute(b, type_of(b), types.compute, name))

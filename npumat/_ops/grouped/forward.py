@@ -43,7 +43,7 @@ def grouped_matmul(
     w, given, shape = check_weights(w)
     job = check_job(x, shape, given, row_experts, offsets, types)
 
-    def multiply(connection: Connection) -> Array:
+    def multiply(connection: Connection, job: Job) -> Array:
         def expert(index: int) -> DeviceWeight:
             return DeviceWeight(connection, apply_compute(take(w, index), given, compute, "w"))
 
@@ -54,7 +54,7 @@ def grouped_matmul(
                 return y
         return by_expert(job, shape[1], expert)
 
-    return job.routing.scatter(choose(choice, multiply)[0], job.rows)
+    return job.routing.scatter(choose(choice, multiply, job)[0], job.rows)
 
 
 def by_expert(job: Job, n: int, expert: Callable[[int], DeviceWeight]) -> Array:

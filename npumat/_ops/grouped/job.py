@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from npumat._arguments import OptionTypes, operand
@@ -42,10 +42,10 @@ def check_weights(w: Any) -> tuple[Matrix, OperandType, Shape]:
     return matrix, given, shape
 
 
-@cache
-def expert_signature(x: OperandType, w: OperandType, types: OptionTypes) -> Signature:
+@lru_cache
+def expert_signature(x: OperandType, w: OperandType, k: int, types: OptionTypes) -> Signature:
     """That of one expert's product. The result has x's type, unless the caller names one."""
-    return signature(x, w, 1, types._replace(out_dtype=types.out_dtype or x.name), "x")
+    return signature(x, w, k, types._replace(out_dtype=types.out_dtype or x.name), "x")
 
 
 def check_job(
@@ -57,5 +57,5 @@ def check_job(
         raise ValueError(f"x must have shape [M,{k}] for w of shape {w_shape}, not {array.shape}")
     check_size((len(array), max(n, k)), 4, "the result")
     routing = route(row_experts, offsets, len(array), experts)
-    found = expert_signature(plain_type(array.dtype), w, types)
+    found = expert_signature(plain_type(array.dtype), w, k, types)
     return Job(routing.gather(array), len(array), routing, found)

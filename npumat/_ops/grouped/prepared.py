@@ -14,7 +14,7 @@ from npumat._engine.prepared_weight import PreparedWeight, prepare_each
 from npumat._errors import UnsupportedError
 from npumat._ffi.handles import close_all
 from npumat._lowering.batches import matrices, stack
-from npumat._lowering.operand_types import OperandType, as_public
+from npumat._lowering.operand_types import Matrix, OperandType, as_public
 from npumat._lowering.precision import apply_compute
 from npumat._ops.grouped.forward import by_expert
 from npumat._ops.grouped.job import FLOATS, Job, check_job, check_weights, expert_signature
@@ -47,15 +47,17 @@ class PreparedGrouped(PreparedBase):
         w, given, shape = check_weights(w)
         super().__init__(shape, given, options, device, was)
         x = self._given if self._given.name in FLOATS else OperandType("float16")
-        likely = expert_signature(x, self._given, options.types)
+        likely = expert_signature(x, self._given, shape[2], options.types)
         w = apply_compute(w, given, options.types.compute, "w")
 
-        def place(connection: Connection) -> tuple[WeightHandle | None, list[PreparedWeight]]:
+        def place(
+            connection: Connection, w: Matrix
+        ) -> tuple[WeightHandle | None, list[PreparedWeight]]:
             connection.require_route(likely.request)
             native = load_experts(connection, likely, w)
             return native, [] if native else prepare_each(connection, matrices(w), likely)
 
-        (self._native, self._each), self._device, _ = choose(choice, place)
+        (self._native, self._each), self._device, _ = choose(choice, place, w)
 
     def __call__(self, x: Any, row_experts: Any = None, *, offsets: Any = None) -> Array:
         self._check_open()

@@ -230,7 +230,7 @@ def test_the_kernels_check_their_arguments():
         ("out has the wrong shape", "float16", a, b, out[:1]),
         ("a is not contiguous", "float16", a[:, ::-1], b, out),
         ("a is not aligned", "float16", unaligned, b, out),
-        ("at most two axes", "float16", a[None], b, out),
+        ("at most 2 axes", "float16", a[None], b, out),
         ("no size may be zero", "float16", a[:0], b, out[:0]),
         ("read-only", "float16", a, b, frozen),
         ("scales are missing", "affine_int4", a, q.data, out, None, "float16", None, 32),

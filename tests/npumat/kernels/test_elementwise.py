@@ -167,11 +167,19 @@ def test_quantize_rows_refuses_a_scale_beyond_float32():
 def test_scale_sums_applies_each_factor(isa, dtype, present):
     rng = np.random.default_rng(present)
     c = rng.integers(-(2**31), 2**31, (5, 43)).astype(dtype)
-    rows = rng.standard_normal(10, np.float32)[::2] if present & 1 else None
-    columns = rng.standard_normal(43).astype(np.float16) if present & 2 else None
+    rows = rng.standard_normal(5, np.float32) if present & 1 else None
+    columns = rng.standard_normal(43, np.float32) if present & 2 else None
     bias = rng.standard_normal(43, np.float32) * 1e9 if present & 4 else None
     expected = c.astype(np.float32) * (1 if rows is None else rows[:, None])
     expected = expected * (1 if columns is None else columns) + (0 if bias is None else bias)
     for out in (np.empty(c.shape, np.float32), c.view(np.float32)):
-        scale_sums(c, rows, columns, bias, out)
+        assert scale_sums(c, rows, columns, bias, out)
         assert_same(out, expected)
+
+
+@pytest.mark.parametrize("scale", [2.0**41, 2.0**-42, -(2.0**100), 2.0**-149])
+def test_scale_sums_declines_scales_that_could_overflow(isa, scale):
+    c, out, scales = np.ones((2, 2), np.int32), np.zeros((2, 2), "f4"), np.float32([1, scale])
+    assert not scale_sums(c, scales, None, None, out)
+    assert not scale_sums(c, None, scales, None, out)
+    assert not out.any()

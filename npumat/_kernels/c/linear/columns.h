@@ -44,12 +44,36 @@ INLINE void add_rows(const product *p, int format, int rows, ptrdiff_t m, ptrdif
     add_multiples(rows, a, b, sums, v);
 }
 
+/* HEIGHT rows of one or two vectors of out, summed in registers. */
+INLINE void column_tile(const product *p, int format, ptrdiff_t m, ptrdiff_t n, int vectors) {
+    const int size = bits_of(format) / 8;
+    vf sums[HEIGHT][2] = {0};
+    for (ptrdiff_t k = 0; k < p->a.cols; k++) {
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            vf b = load_floats(format, (char *)nm_row(&p->b, k) + (n + v * LANES) * size);
+            UNROLLED for (int i = 0; i < HEIGHT; i++)
+                sums[i][v] = multiply_add(splat(((float *)nm_row(&p->a, m + i))[k]), b, sums[i][v]);
+        }
+    }
+    UNROLLED for (int i = 0; i < HEIGHT * vectors; i++) {
+        float *out = (float *)nm_row(&p->out, m + i / vectors) + n + i % vectors * LANES;
+        store(out, (vu)sums[i / vectors][i % vectors]);
+    }
+}
+
 INLINE void column_strip(const product *p, int format, ptrdiff_t m, ptrdiff_t n, int width) {
-    int rows = NM_MIN(HEIGHT, p->a.rows - m), vectors = NM_CEIL_DIV(width, LANES);
+    int rows = NM_MIN(HEIGHT, p->a.rows - m);
+    if (format != INT8 && rows == HEIGHT && p->a.cols <= RUN && p->b.cols <= 128) { /* B is cached */
+        for (; width >= 2 * LANES; n += 2 * LANES, width -= 2 * LANES) column_tile(p, format, m, n, 2);
+        for (; width >= LANES; n += LANES, width -= LANES) column_tile(p, format, m, n, 1);
+        if (!width) return;
+    }
+    int vectors = NM_CEIL_DIV(width, LANES);
     strip_sums sums;
-    for (int i = 0; i < rows; i++) memset((char *)nm_row(&p->out, m + i) + 4 * n, 0, 4 * width);
     for (ptrdiff_t start = 0; start < p->a.cols; start += RUN) {
-        for (int i = 0; i < rows; i++) memset(sums[i], 0, vectors * sizeof(vf));
+        for (int v = 0; v < vectors; v++) {
+            UNROLLED for (int i = 0; i < HEIGHT; i++) sums[i][v] = splat(0);
+        }
         for (ptrdiff_t k = start; k < NM_MIN(start + RUN, p->a.cols); k += DEPTH) {
             if (rows == 1)
                 add_rows(p, format, 1, m, k, n, width, sums);
@@ -61,9 +85,9 @@ INLINE void column_strip(const product *p, int format, ptrdiff_t m, ptrdiff_t n,
             const float *run = (float *)sums[i];
             for (int c = 0; c < width; c++) {
                 if (format == INT8)
-                    ((uint32_t *)out)[c] += (int32_t)run[c];
+                    ((uint32_t *)out)[c] = (start ? ((uint32_t *)out)[c] : 0) + (int32_t)run[c];
                 else
-                    ((float *)out)[c] += run[c];
+                    ((float *)out)[c] = start ? ((float *)out)[c] + run[c] : run[c];
             }
         }
     }

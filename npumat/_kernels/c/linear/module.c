@@ -1,8 +1,13 @@
 /* Checks the arguments of each kernel, and runs it without the GIL. */
 #include "linear.h"
 
-#define WITHOUT_GIL(statement) \
-    { Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS }
+/* A job on a few elements takes less time than letting go of the GIL is worth. */
+#define WITHOUT_GIL(elements, statement)                                    \
+    {                                                                       \
+        PyThreadState *state = (elements) > 8192 ? PyEval_SaveThread() : 0; \
+        statement;                                                          \
+        if (state) PyEval_RestoreThread(state);                             \
+    }
 
 typedef struct {
     const char *name;
@@ -47,6 +52,12 @@ static int require(int condition, const char *message) {
     return condition;
 }
 
+/* For METH_FASTCALL, which small products repay: the first of `expected` arguments, a type. */
+#define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
+static const char *first_name(PyObject *const *args, Py_ssize_t count, Py_ssize_t expected) {
+    return require(count == expected, "wrong number of arguments") ? PyUnicode_AsUTF8(*args) : NULL;
+}
+
 static int check_product(product *p, const named_format *found, int by_rows) {
     if (!found) return 0;
     p->format = found->format;
@@ -76,10 +87,10 @@ static int check_groups(product *p, const named_format *found, const char *scale
            nm_check(&p->zero_points, "zero_points", p->b.rows, groups, 1, NM_STRIDED);
 }
 
-static PyObject *close_product(product *p, int ok) {
+static PyObject *close_product(product *p, PyObject *result) {
     nm_release(&p->a), nm_release(&p->b), nm_release(&p->out);
     nm_release(&p->scales), nm_release(&p->zero_points);
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return Py_XNewRef(result);
 }
 
 static const kernels *kernels_for(const product *p) {
@@ -99,20 +110,54 @@ static PyObject *py_multiply_rows(PyObject *self, PyObject *args) {
              check_product(&p, found = find_format(name, ALL), 1) &&
              check_groups(&p, found, scale_type);
     if (ok) {
-        WITHOUT_GIL(ok = kernels_for(&p)->multiply_rows(&p))
+        WITHOUT_GIL(p.a.rows * p.a.cols * p.out.cols, ok = kernels_for(&p)->multiply_rows(&p))
         if (!ok) PyErr_NoMemory();
     }
-    return close_product(&p, ok);
+    return close_product(&p, ok ? Py_None : NULL);
 }
 
-static PyObject *py_multiply_columns(PyObject *self, PyObject *args) {
-    product p = {0};
-    const char *name;
-    int ok = PyArg_ParseTuple(args, "sO&O&O&", &name, nm_input, &p.a, nm_input, &p.b, nm_output,
-                              &p.out) &&
-             check_product(&p, find_format(name, PLAIN), 0);
-    if (ok) WITHOUT_GIL(best_kernels()->multiply_columns(&p))
-    return close_product(&p, ok);
+typedef struct {
+    product first;
+    int by_rows;
+    _Atomic int failed;
+} batch;
+
+static void multiply_matrices(void *context, ptrdiff_t begin, ptrdiff_t end) {
+    batch *all = context;
+    product p = all->first;
+    for (ptrdiff_t i = begin; i < end; i++) {
+        p.a.data = all->first.a.data + i * p.a.matrix_stride;
+        p.b.data = all->first.b.data + i * p.b.matrix_stride;
+        p.out.data = all->first.out.data + i * p.out.matrix_stride;
+        if (!all->by_rows)
+            best_kernels()->multiply_columns(&p);
+        else if (!kernels_for(&p)->multiply_rows(&p))
+            all->failed = 1;
+    }
+}
+
+static PyObject *py_multiply_dense(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    batch all = {0};
+    product *p = &all.first;
+    nm_array *a = &p->a, *b = &p->b;
+    const char *name = first_name(args, count, 4);
+    if (!(name && nm_acquire(args[1], a, PyBUF_STRIDES, 3) &&
+          nm_acquire(args[2], b, PyBUF_STRIDES, 3) && nm_acquire(args[3], &p->out, PyBUF_STRIDED, 3)))
+        return close_product(p, NULL);
+    all.by_rows = b->col_stride == b->itemsize;
+    if (!all.by_rows) { /* view it as [K,N] */
+        ptrdiff_t n = b->rows, along_n = n > 1 ? b->row_stride : b->itemsize;
+        b->rows = b->cols, b->row_stride = b->col_stride, b->cols = n, b->col_stride = along_n;
+    }
+    if (a->col_stride != a->itemsize || b->col_stride != b->itemsize)
+        return close_product(p, Py_False);
+    p->group_size = a->cols;
+    if (!(require(a->matrices == p->out.matrices && b->matrices == a->matrices, "batches differ") &&
+          check_product(p, find_format(name, PLAIN), all.by_rows)))
+        return close_product(p, NULL);
+    ptrdiff_t work = a->rows * b->rows * b->cols + 256, n = a->matrices;
+    WITHOUT_GIL(n * work, nm_parallel_for(n, nm_grain(4 * work), multiply_matrices, &all))
+    return close_product(p, all.failed ? PyErr_NoMemory() : Py_True);
 }
 
 static PyObject *py_convert(PyObject *self, PyObject *args) {
@@ -126,22 +171,22 @@ static PyObject *py_convert(PyObject *self, PyObject *args) {
          nm_check(&c.src, "x", -1, -1, copy ? size : bits_of(c.from) / 8,
                   c.src.row_stride == size ? NM_STRIDED : NM_ROWS) &&
          nm_check(&c.dst, "out", c.src.rows, c.src.cols, copy ? size : bits_of(c.to) / 8, NM_ROWS);
-    if (ok) WITHOUT_GIL(convert(&c))
+    if (ok) WITHOUT_GIL(c.src.rows * c.src.cols, convert(&c))
     nm_release(&c.src), nm_release(&c.dst);
     return ok ? PyBool_FromLong(c.overflowed) : NULL;
 }
 
-static PyObject *py_quantize_rows(PyObject *self, PyObject *args) {
+static PyObject *py_quantize_rows(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     quantization q = {0};
-    const char *name;
-    int ok = PyArg_ParseTuple(args, "sO&O&O&", &name, nm_input, &q.x, nm_output, &q.codes,
-                              nm_output, &q.scales) &&
-             find_float(name, &q.format) &&
+    const char *name = first_name(args, count, 4);
+    int ok = name && nm_input(args[1], &q.x) && nm_output(args[2], &q.codes) &&
+             nm_output(args[3], &q.scales) && find_float(name, &q.format) &&
              nm_check(&q.x, "x", -1, -1, bits_of(q.format) / 8, NM_ROWS) &&
              nm_check(&q.codes, "codes", q.x.rows, q.x.cols, 1, NM_ROWS) &&
              nm_check(&q.scales, "scales", 1, q.x.rows, 4, NM_ROWS);
     nm_task task = best_kernels()->quantize_rows;
-    if (ok) WITHOUT_GIL(nm_parallel_for(q.x.rows, nm_grain(2 * q.x.cols), task, &q))
+    ptrdiff_t m = q.x.rows, k = q.x.cols;
+    if (ok) WITHOUT_GIL(m * k, nm_parallel_for(m, nm_grain(2 * k), task, &q))
     nm_release(&q.x), nm_release(&q.codes), nm_release(&q.scales);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
@@ -156,11 +201,12 @@ static int are_moderate(const nm_array *scales) {
     return !extreme;
 }
 
-static PyObject *py_scale_sums(PyObject *self, PyObject *args) {
-    scaling s = {0};
-    int ok = PyArg_ParseTuple(args, "pO&O&O&O&O&", &s.integers, nm_input, &s.sums, nm_optional,
-                              &s.rows, nm_optional, &s.columns, nm_optional, &s.bias, nm_output,
-                              &s.out) &&
+static PyObject *py_scale_sums(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    const char *name = first_name(args, count, 6);
+    scaling s = {.integers = name && !strcmp(name, "int32")};
+    int ok = name && nm_input(args[1], &s.sums) && nm_optional(args[2], &s.rows) &&
+             nm_optional(args[3], &s.columns) && nm_optional(args[4], &s.bias) &&
+             nm_output(args[5], &s.out) &&
              nm_check(&s.sums, "c", -1, -1, 4, NM_ROWS) &&
              nm_check(&s.out, "out", s.sums.rows, s.sums.cols, 4, NM_ROWS) &&
              nm_check(&s.rows, "rows", 1, s.out.rows, 4, NM_ROWS) &&
@@ -168,7 +214,8 @@ static PyObject *py_scale_sums(PyObject *self, PyObject *args) {
              nm_check(&s.bias, "bias", 1, s.out.cols, 4, NM_ROWS);
     nm_task task = best_kernels()->scale_sums;
     int moderate = ok && are_moderate(&s.rows) && are_moderate(&s.columns);
-    if (moderate) WITHOUT_GIL(nm_parallel_for(s.out.rows, nm_grain(s.out.cols), task, &s))
+    ptrdiff_t m = s.out.rows, n = s.out.cols;
+    if (moderate) WITHOUT_GIL(m * n, nm_parallel_for(m, nm_grain(n), task, &s))
     nm_release(&s.sums), nm_release(&s.rows), nm_release(&s.columns);
     nm_release(&s.bias), nm_release(&s.out);
     return ok ? PyBool_FromLong(moderate) : NULL;
@@ -177,12 +224,13 @@ static PyObject *py_scale_sums(PyObject *self, PyObject *args) {
 static PyMethodDef methods[] = {
     {"multiply_rows", py_multiply_rows, METH_VARARGS,
      "(format, a[M,K], b[N,K], out[M,N], scales, scale_type, zero_points, group_size)"},
-    {"multiply_columns", py_multiply_columns, METH_VARARGS, "(type, a[M,K], b[K,N], out[M,N])"},
+    {"multiply_dense", FAST(py_multiply_dense),
+     "(type, a[M,K], b[N,K], out[M,N]), or batches -> False if it declines the strides"},
     {"convert", py_convert, METH_VARARGS,
      "(type, x, type, out) -> whether float16 made a finite value infinite"},
-    {"quantize_rows", py_quantize_rows, METH_VARARGS, "(type, x, codes, scales)"},
-    {"scale_sums", py_scale_sums, METH_VARARGS,
-     "(c is int32, c, rows, columns, bias, out) -> False if it declines the scales"},
+    {"quantize_rows", FAST(py_quantize_rows), "(type, x, codes, scales)"},
+    {"scale_sums", FAST(py_scale_sums),
+     "(type, c, rows, columns, bias, out) -> False if it declines the scales"},
     {0},
 };
 
