@@ -70,7 +70,7 @@ class Runtime(ABC):
         self._printing = os.environ.get("NPUMAT_TRACE", "0") not in ("", "0")
         self._lock = threading.RLock()
         self._callbacks: dict[str, Any] = {}
-        self.lib = Library(ffi, self.header, f"virtual {chip}", self._address_of)
+        self.lib = Library(ffi, self.header, f"virtual {chip}", self._entry_point)
         with NoFork():
             _runtimes.add(self)
 
@@ -108,20 +108,26 @@ class Runtime(ABC):
             c[...] = 0
         return c
 
-    def _address_of(self, name: str) -> int | None:
+    def _address(self, pointer: Any) -> int:
+        return int(self.ffi.cast("uintptr_t", pointer))
+
+    def _text(self, characters: Any) -> str:
+        return str(self.ffi.string(characters).decode(errors="replace"))
+
+    def _entry_point(self, name: str) -> int | None:
         if not self._exports(name):
             return None
         with self._lock:
             if name not in self._callbacks:
                 self._callbacks[name] = self._callback(name)
-        return int(self.ffi.cast("uintptr_t", self._callbacks[name]))
+        return self._address(self._callbacks[name])
 
     def _callback(self, name: str) -> Any:
         signature = self.ffi.typeof(self._prototype(name))
-        method, kind = getattr(self, name), signature.result.kind
+        method = getattr(self, name)
 
         def failure(code: int) -> Any:
-            return {"void": None, "pointer": self.ffi.NULL}.get(kind, code)
+            return {"void": None, "pointer": self.ffi.NULL}.get(signature.result.kind, code)
 
         def entry(*arguments: Any) -> Any:
             with self._lock:
@@ -188,7 +194,7 @@ class Runtime(ABC):
 
     def _show(self, value: Any) -> str:
         if isinstance(value, self.ffi.CData) and self.ffi.typeof(value).kind == "pointer":
-            return hex(int(self.ffi.cast("uintptr_t", value)))
+            return hex(self._address(value))
         return str(value)
 
 

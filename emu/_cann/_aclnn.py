@@ -159,7 +159,7 @@ class Aclnn(Streams):
         groups: dict[str, Group] = {}
         for (name, kind, optional), value in zip(_parameters(plan), arguments, strict=True):
             if kind == "str":
-                value = self.ffi.string(value).decode(errors="replace") if value else None
+                value = self._text(value) if value else None
             elif kind in _KINDS:
                 need(value or optional, f"{name} is NULL", status.NN_NULLPTR)
                 value = self._get(_KINDS[kind], value) if value else None

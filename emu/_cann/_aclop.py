@@ -59,9 +59,9 @@ class Aclop(Streams):
         "aclopDestroyAttr",
     }
 
-    def _text(self, pointer: Any) -> str:
+    def _required_text(self, pointer: Any) -> str:
         self._given(pointer)
-        return str(self.ffi.string(pointer).decode(errors="replace"))
+        return self._text(pointer)
 
     def _host_bytes(self, address: int, size: int, what: str) -> bytes:
         if not 0 < address < DEVICE_BASE:
@@ -112,14 +112,14 @@ class Aclop(Streams):
             self._take(OpAttr, handle)
 
     def aclopSetAttrInt(self, handle: Any, name: Any, value: object) -> int:
-        self._get(OpAttr, handle).values[self._text(name)] = value
+        self._get(OpAttr, handle).values[self._required_text(name)] = value
         return 0
 
     def aclopSetAttrBool(self, handle: Any, name: Any, value: int) -> int:
         return self.aclopSetAttrInt(handle, name, bool(value))
 
     def aclopSetAttrString(self, handle: Any, name: Any, value: Any) -> int:
-        return self.aclopSetAttrInt(handle, name, self._text(value))
+        return self.aclopSetAttrInt(handle, name, self._required_text(value))
 
     def _check_aclop(self) -> None:
         need(not self.platform.is_950, f"{self.platform.soc} has no aclop", status.UNSUPPORTED)
@@ -137,7 +137,7 @@ class Aclop(Streams):
         """Check what is known without any value. Gives the six descriptions, and `align`."""
         self._check_aclop()
         self._current()
-        operator = self._text(name)
+        operator = self._required_text(name)
         known = operator == "MatrixDiagV3" and self.platform.family != "310B"
         need(known, f"virtual {self.platform.soc} has no operator {operator}", status.OP_NOT_FOUND)
         _check((count, results) == (5, 1), "MatrixDiagV3 has five inputs and one output")

@@ -104,9 +104,6 @@ class Contexts(Runtime):
 
     # Handles are never reused, so a stale one is always found out.
 
-    def _address(self, pointer: Any) -> int:
-        return int(self.ffi.cast("uintptr_t", pointer))
-
     def _new(self, value: object, c_type: str = "void *") -> Any:
         handle = next(self._handles)
         self._objects[handle] = value

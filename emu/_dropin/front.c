@@ -23,9 +23,23 @@ static int npumat_start(struct npumat_state *state);
 static int running;
 static pid_t owner;
 
-/* Python's own memory may be gone by the time of the report. */
+/* Tells `npumat emulate --strict` that this run has failed. */
+static void mark_failed(void)
+{
+    const char *path = getenv(MARK_VARIABLE);
+    int fd = path ? open(path, O_WRONLY | O_APPEND) : -1;
+    if (fd >= 0) {
+        if (write(fd, "!", 1) < 0)
+            perror(path);
+        close(fd);
+    }
+}
+
+/* Keeps a copy: Python's own memory may be gone by the time of the report. */
 static void keep_misuse(const char *text)
 {
+    if (!state.misuse)
+        mark_failed(); /* now, as the program may well crash before its report */
     free(state.misuse);
     state.misuse = strdup(text);
 }
@@ -132,17 +146,6 @@ static int too_late(const char *name)
         fputs(PREFIX #name " is not emulated: only the matmul and memory API is\n", stderr); \
         return RKNN_ERR_FAIL;                                                              \
     }
-
-static void mark_failed(void)
-{
-    const char *path = getenv(MARK_VARIABLE);
-    int fd = path ? open(path, O_WRONLY | O_APPEND) : -1;
-    if (fd >= 0) {
-        if (write(fd, "!", 1) < 0)
-            perror(path);
-        close(fd);
-    }
-}
 
 /* Runs after the program's own exit handlers and destructors, which may still free things. */
 __attribute__((destructor)) static void report(void)

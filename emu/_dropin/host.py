@@ -8,7 +8,6 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -32,8 +31,6 @@ class Hosted(VirtualRknn):
     def _complain(self, name: str, reason: str) -> None:
         super()._complain(name, reason)
         self._explained = reason
-        if not self._complaints:
-            _mark_failed()  # now, as the program may well crash before its report
         text = f"{name}: {reason}"
         known = text in self._complaints or len(self._complaints) < _REPORTED_KINDS
         self._complaints[text if known else "others"] += 1
@@ -55,11 +52,6 @@ class Hosted(VirtualRknn):
     def _record(self, name: str, arguments: tuple[Any, ...], result: Any) -> None:
         super()._record(name, arguments, result)
         self._state.contexts, self._state.mems = len(self._contexts), self._mems.counts.total()
-
-
-def _mark_failed() -> None:
-    with suppress(KeyError, OSError), open(os.environ[MARK_VARIABLE], "r+b") as mark:
-        mark.write(b"!")
 
 
 def start(state: Any, chip: str, version: str, functions: Sequence[str]) -> int:

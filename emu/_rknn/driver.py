@@ -15,6 +15,7 @@ from emu._faults import Faults
 from emu._rknn import pages
 from emu._rknn.tables import MALLOC_FAIL
 from emu._runtime import Refusal
+from npumat._arrays import round_up
 from npumat._dtypes import Array
 
 DOMAIN_BYTES = 2**32
@@ -168,7 +169,7 @@ class Driver:
             self._counters["invalidated"] += size
 
     def _claim(self, domain: int, size: int, fds: int) -> Claim:
-        faults, size = self._faults(), pages.whole_pages(size)
+        faults, size = self._faults(), round_up(size, pages.PAGE)
         if self._used[domain] + size >= DOMAIN_BYTES:
             raise Refusal(MALLOC_FAIL, f"{size} more bytes exceed the 4 GB of domain {domain}")
         if faults.memory is not None and self._used.total() + size > faults.memory:

@@ -39,15 +39,14 @@ class VirtualRknn(Runtime):
         self.last_error = ""
         self._chip = tables.CHIPS[chip]
         self._driver = Driver(lambda: self.faults, self.counters)
-        self._mems = Mems(self.ffi, self._driver)
+        self._mems = Mems(self.ffi, self._driver, self._address)
         #: None stands for a context whose creation ran out of memory.
         self._contexts: dict[int, Context | None] = {}
         self._next_handle = _FIRST_HANDLE
         self._function = ""
 
     def live(self) -> dict[str, int]:
-        counts = {"context": len(self._contexts), **self._mems.counts}
-        return {kind: count for kind, count in counts.items() if count}
+        return dict(Counter(context=len(self._contexts)) + self._mems.counts)
 
     # Contexts
 
@@ -254,9 +253,6 @@ class VirtualRknn(Runtime):
             raise Misuse(f"use after free: this context was destroyed{hint}")
         raise Misuse(f"{handle:#x} is not a context")
 
-    def _address(self, pointer: Any) -> int:
-        return int(self.ffi.cast("uintptr_t", pointer))
-
     def _require(self, pointer: Any, name: str, size: int = 1) -> None:
         if not pages.is_mapped(self._address(pointer), size):
             raise Misuse(f"{name} is NULL, or points at too little memory")
@@ -267,10 +263,6 @@ class VirtualRknn(Runtime):
         size = count * by_name(dtype).itemsize
         self._require(pointer, name, size)
         return pages.at(self._address(pointer), size).view(dtype)
-
-    def _text(self, characters: Any) -> str:
-        text: str = self.ffi.string(characters).decode(errors="replace")
-        return text
 
     def _warn(self, text: str) -> None:
         self._complain(self._function, text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from emu._rknn import pages
@@ -21,8 +22,8 @@ class _Mem(NamedTuple):
 
 
 class Mems:
-    def __init__(self, ffi: Any, driver: Driver) -> None:
-        self._ffi, self._driver = ffi, driver
+    def __init__(self, ffi: Any, driver: Driver, address: Callable[[Any], int]) -> None:
+        self._ffi, self._driver, self._address = ffi, driver, address
         self._live: dict[int, _Mem] = {}
         self._destroyed: dict[int, Any] = {}
         #: How many "buffer"s, which own memory, and "window"s, which do not, are alive.
@@ -100,6 +101,3 @@ class Mems:
                 if (mem.struct.virt_addr, mem.struct.fd) == (copy.virt_addr, copy.fd):
                     return mem
         raise Misuse("mem was destroyed, or did not come from this library")
-
-    def _address(self, pointer: Any) -> int:
-        return int(self._ffi.cast("uintptr_t", pointer))

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -18,10 +19,6 @@ PAGE = 4096
 _GARBAGE = 0x7FC5
 _LINUX = sys.platform == "linux"
 _MS_ASYNC = 1
-
-
-def whole_pages(size: int) -> int:
-    return -(-size // PAGE) * PAGE
 
 
 def spoil(memory: Array) -> None:
@@ -72,14 +69,10 @@ def shared_pages(fd: int, size: int) -> tuple[Array, Callable[[], object]]:
     return at(address, size), partial(_libc().munmap, address, size)
 
 
-class _Foreign:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
-
-
 def at(address: int, size: int) -> Array:
     """The bytes at an address."""
-    return np.asarray(_Foreign(address, size))
+    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def is_mapped(address: int, size: int) -> bool:

@@ -7,24 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from emu._rknn.tables import (
-    FAIL,
-    NATIVE,
-    NATIVE_ONLY_TYPES,
-    NORMAL,
-    PARAM_INVALID,
-    PER_CHANNEL,
-    PER_CHANNEL_TYPES,
-    PER_GROUP,
-    PER_GROUP_TYPES,
-    TRANSPOSED,
-    TRANSPOSED_TYPES,
-    TYPES,
-    Chip,
-    Element,
-    Elements,
-    Version,
-)
+from emu._rknn import tables
+from emu._rknn.tables import FAIL, NATIVE, NORMAL, PARAM_INVALID, PER_CHANNEL, PER_GROUP, TRANSPOSED
 from emu._runtime import Misuse, Refusal
 
 DOMAINS = 16
@@ -45,15 +29,15 @@ class Tensor(NamedTuple):
     name: str
     dims: tuple[int, ...]
     size: int
-    element: Element
+    element: tables.Element
 
 
 @dataclass(frozen=True, slots=True)
 class Mode:
     """All of an rknn_matmul_info but the shape, as one version of the library reads it."""
 
-    chip: Chip
-    version: Version
+    chip: tables.Chip
+    version: tables.Version
     type: int
     b_layout: int
     ac_layout: int
@@ -64,8 +48,8 @@ class Mode:
     says_native: bool = False
 
     @property
-    def elements(self) -> Elements:
-        return TYPES[self.type]
+    def elements(self) -> tables.Elements:
+        return tables.TYPES[self.type]
 
     @property
     def native_ac(self) -> bool:
@@ -85,7 +69,7 @@ class Mode:
         return self.chip.run(self.elements.c)
 
 
-def read_mode(ffi: Any, info: Any, chip: Chip, version: Version) -> Mode:
+def read_mode(ffi: Any, info: Any, chip: tables.Chip, version: tables.Version) -> Mode:
     """An unknown layout of B means native, and an unknown quantisation per-layer."""
     if version.number < (2, 0):
         old = ffi.cast("rknn_matmul_info_1_6 *", info)  # 1.5.2's has the same fields and numbers
@@ -121,9 +105,9 @@ def _check_options(mode: Mode) -> None:
     if mode.quant == PER_GROUP and not mode.says_native:
         raise Refusal(PARAM_INVALID, "per-group scales need native layouts")
     for option, chosen, types in (
-        ("per-channel scales", mode.quant == PER_CHANNEL, PER_CHANNEL_TYPES),
-        ("per-group scales", mode.quant == PER_GROUP, PER_GROUP_TYPES),
-        ("a transposed B", mode.b_layout == TRANSPOSED, TRANSPOSED_TYPES),
+        ("per-channel scales", mode.quant == PER_CHANNEL, tables.PER_CHANNEL_TYPES),
+        ("per-group scales", mode.quant == PER_GROUP, tables.PER_GROUP_TYPES),
+        ("a transposed B", mode.b_layout == TRANSPOSED, tables.TRANSPOSED_TYPES),
     ):
         if chosen and mode.type not in types:
             raise Refusal(PARAM_INVALID, f"only types {types} take {option}, not {mode.type}")
@@ -154,7 +138,7 @@ def _check_survival(mode: Mode, shape: Shape) -> None:
 
 
 def check_normal_b(mode: Mode, k: int) -> None:
-    if mode.type in NATIVE_ONLY_TYPES and not (mode.type == 11 and k > mode.segment):
+    if mode.type in tables.NATIVE_ONLY_TYPES and not (mode.type == 11 and k > mode.segment):
         raise Misuse(f"a normal-layout B of type {mode.type} kills the real library; use native B")
 
 
@@ -165,7 +149,7 @@ def tensors(mode: Mode, shape: Shape) -> dict[str, Tensor]:
     b_dims = {NORMAL: (k, n), TRANSPOSED: (n, k), NATIVE: (n // sub_n, k // sub_k, sub_n, sub_k)}
     b_name = "feature_B" if mode.b_layout == TRANSPOSED else "B"
 
-    def rows(name: str, width: int, run: int, element: Element) -> Tensor:
+    def rows(name: str, width: int, run: int, element: tables.Element) -> Tensor:
         dims = (width // run, m, run) if mode.ac_layout else (m, width)
         return Tensor(name, dims, m * width * element.bits // 8, element)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from emu._faults import Faults
 from emu._runtime import Runtime
-from emu._ze.compute import ComputeRuntime as VirtualRuntime
+from emu._ze.compute import ComputeRuntime
 from levelzero import _entry
 from npumat.backend import Backend
 
 
 def create_runtime(chip: str, faults: Faults | None = None, **options: Any) -> Runtime:
-    return VirtualRuntime(chip, faults, **options)
+    return ComputeRuntime(chip, faults, **options)
 
 
 def open_backend(runtime: Runtime, **options: Any) -> Backend:

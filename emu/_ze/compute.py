@@ -17,7 +17,9 @@ from emu._ze.compute_memory import Allocation, Span
 from emu._ze.compute_objects import KernelState, Object, ObjectRuntime
 from emu._ze.compute_queue import Command, Queue
 from emu._ze.compute_spirv import POINTER, Entry
+from levelzero._capi import HEADER
 from npumat._dtypes import Array
+from npumat._ffi.library import prototypes
 
 
 class Launch(NamedTuple):
@@ -32,16 +34,7 @@ class Launch(NamedTuple):
 
 
 class ComputeRuntime(ObjectRuntime):
-    releasing = frozenset(
-        {
-            "zeContextDestroy",
-            "zeMemFree",
-            "zeModuleDestroy",
-            "zeModuleBuildLogDestroy",
-            "zeKernelDestroy",
-            "zeCommandListDestroy",
-        }
-    )
+    releasing = frozenset(name for name in prototypes(HEADER) if name.endswith(("Destroy", "Free")))
 
     def zeCommandListCreateImmediate(
         self, context: Any, device: Any, description: Any, out: Any
@@ -114,7 +107,7 @@ class ComputeRuntime(ObjectRuntime):
         commands.state.append(command, self._pending(but=commands.state))
 
     def _copied(self, pointer: Any, size: int, commands: Object, name: str) -> Span:
-        address = self.number(pointer)
+        address = self._address(pointer)
         span = self._memory.span(address, size, commands.parent, name)
         if span is not None:
             return span

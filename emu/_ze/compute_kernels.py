@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from math import ceil
+from math import ceil, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ class Operand(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape, dtype=object)) * self.itemsize
+        return prod(self.shape) * self.itemsize
 
     def view(self, data: Array) -> Array:
         return data.view(by_name(self.type)).reshape(self.shape)

@@ -20,7 +20,8 @@ _GAP = 2**16
 class Allocation:
     #: "device memory", "host memory", or "pageable" for what Level Zero did not allocate.
     kind: str
-    context: object
+    #: The context that allocated it.
+    parent: object
     address: int
     data: Array
     #: For device memory: the ranges that hold something, sorted and apart.
@@ -93,7 +94,7 @@ class AddressSpace:
                 raise Misuse(f"{name} is {address:#x}, device memory that is freed or never was")
             return None
         start = address - found.address
-        if found.context is not context:
+        if found.parent is not context:
             raise Misuse(f"{name} belongs to another context")
         if start + size > found.data.size:
             raise Misuse(f"{name} needs {size} bytes, but has {found.data.size - start}")

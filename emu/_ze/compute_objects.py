@@ -15,14 +15,6 @@ from emu._ze.compute_queue import Command, Queue
 from emu._ze.compute_spirv import POINTER, Entry, read_entries
 from emu._ze.discovery import NPU, DiscoveryRuntime
 
-_C_TYPES = {
-    "context": "ze_context_handle_t",
-    "command list": "ze_command_list_handle_t",
-    "module": "ze_module_handle_t",
-    "build log": "ze_module_build_log_handle_t",
-    "kernel": "ze_kernel_handle_t",
-}
-
 
 @dataclass(eq=False)
 class Object:
@@ -54,34 +46,31 @@ class ObjectRuntime(DiscoveryRuntime):
 
     def live(self) -> dict[str, int]:
         with self._lock:
-            held: list[Object | Allocation] = [*self._objects.values()]
-            held += self._memory.allocations.values()
-        return dict(Counter(each.kind for each in held))
+            return dict(Counter(each.kind for each in self._resources()))
+
+    def _resources(self) -> list[Object | Allocation]:
+        return [*self._objects.values(), *self._memory.allocations.values()]
 
     def _make(self, out: Any, kind: str, parent: Object | None, state: Any) -> int:
         if not out:
             raise Misuse(f"the pointer for the new {kind} is NULL")
         number = next(self._numbers)
         self._objects[number] = Object(kind, parent, state)
-        out[0] = self.ffi.cast(_C_TYPES[kind], number)
+        self._store_handle(out, number)
         return 0
 
     def _find(self, handle: Any, kind: str) -> Object:
-        found = self._objects.get(self.number(handle))
+        found = self._objects.get(self._address(handle))
         if found is None or found.kind != kind:
-            raise Misuse(f"{self.number(handle):#x} is not a live {kind}")
+            raise Misuse(f"{self._address(handle):#x} is not a live {kind}")
         return found
 
     def _destroy(self, handle: Any, kind: str) -> int:
         found = self._find(handle, kind)
-        left = [each.kind for each in self._objects.values() if each.parent is found]
-        if kind == "context":
-            left += [
-                each.kind for each in self._memory.allocations.values() if each.context is found
-            ]
-        if left:
-            raise Misuse(f"the {kind} still has its {left[0]}")
-        del self._objects[self.number(handle)]
+        for each in self._resources():
+            if each.parent is found:
+                raise Misuse(f"the {kind} still has its {each.kind}")
+        del self._objects[self._address(handle)]
         return 0
 
     def _pending(self, but: Queue | None = None) -> list[Command]:
@@ -126,15 +115,15 @@ class ObjectRuntime(DiscoveryRuntime):
             taken = sum(used.values()) if self.gpu.integrated else used[kind]
             if taken + size > self.memory_size:
                 raise self.refusal(f"OUT_OF_{kind.replace(' ', '_').upper()}")
-        out[0] = self.ffi.cast("void *", self._memory.allocate(kind, owner, size, alignment))
+        self._store_handle(out, self._memory.allocate(kind, owner, size, alignment))
         return 0
 
     def zeMemFree(self, context: Any, pointer: Any) -> int:
-        found = self._memory.allocations.get(self.number(pointer))
-        if found is None or found.context is not self._find(context, "context"):
-            raise Misuse(f"{self.number(pointer):#x} is not a live allocation of this context")
+        found = self._memory.allocations.get(self._address(pointer))
+        if found is None or found.parent is not self._find(context, "context"):
+            raise Misuse(f"{self._address(pointer):#x} is not a live allocation of this context")
         for command in self._pending():
-            if any(span.allocation is found for span in (command.write, *command.reads.values())):
+            if any(span.allocation is found for span in command.spans):
                 raise Misuse("a command that was not waited for still uses this memory")
         self._memory.free(found)
         return 0
@@ -186,7 +175,7 @@ class ObjectRuntime(DiscoveryRuntime):
         owner = self._find(module, "module")
         if not self.struct(description, "KERNEL_DESC").pKernelName:
             raise Misuse("pKernelName is NULL")
-        name = self.ffi.string(description.pKernelName).decode(errors="replace")
+        name = self._text(description.pKernelName)
         if name not in owner.state:
             raise self.refusal("INVALID_KERNEL_NAME")
         return self._make(out, "kernel", owner, KernelState(owner.state[name]))
@@ -208,10 +197,8 @@ class ObjectRuntime(DiscoveryRuntime):
 
     def zeKernelSetGroupSize(self, kernel: Any, *size: int) -> int:
         state = self._find(kernel, "kernel").state
-        if not 0 < prod(size) <= self.gpu.max_group_size or state.entry.group_size not in (
-            (),
-            size,
-        ):
+        as_required = state.entry.group_size in ((), size)
+        if not (as_required and 0 < prod(size) <= self.gpu.max_group_size):
             raise self.refusal("INVALID_GROUP_SIZE_DIMENSION")
         state.group_size = size
         return 0
@@ -224,7 +211,7 @@ class ObjectRuntime(DiscoveryRuntime):
         expected = self.ffi.sizeof("void *") if kind == POINTER else kind
         if size != expected:
             raise Misuse(f"argument {index} of {state.entry.name} has {expected} bytes, not {size}")
-        if not value or self.number(value) >= 2**63:
+        if not value or self._address(value) >= 2**63:
             raise Misuse(f"argument {index} must be the host address of the value")
         state.arguments[index] = int.from_bytes(self.ffi.buffer(value, size), "little")
         return 0

@@ -19,6 +19,10 @@ class Command(NamedTuple):
     write: Span
     kernel: object = None
 
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        return self.write, *self.reads.values()
+
 
 @dataclass(eq=False)
 class Queue:
@@ -62,8 +66,4 @@ class Queue:
 
 
 def _conflict(one: Command, other: Command) -> bool:
-    return any(
-        writer.write.overlaps(span)
-        for writer, user in ((one, other), (other, one))
-        for span in (user.write, *user.reads.values())
-    )
+    return any(map(one.write.overlaps, other.spans)) or any(map(other.write.overlaps, one.spans))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from emu._faults import Faults
@@ -14,12 +14,8 @@ GPU_DRIVER, NPU_DRIVER = 0xD100, 0xD200
 # Tile t of the GPU has the handle GPU + 1 + t.
 GPU, NPU = 0xDE00, 0xDF00
 
-# The driver release from which the loader beside it has each function.
-_SINCE = {
-    "zeInitDrivers": (24, 35),
-    "zeCommandListHostSynchronize": (24, 35),
-    "zeDriverGetLastErrorDescription": (24, 35),
-}
+#: The loaders that came with driver releases before 24.35 lack these.
+_SINCE_24_35 = ("zeInitDrivers", "zeCommandListHostSynchronize", "zeDriverGetLastErrorDescription")
 
 
 class DiscoveryRuntime(Runtime):
@@ -54,40 +50,33 @@ class DiscoveryRuntime(Runtime):
         self.release = RELEASES[version]
         self._numbering = extension if isinstance(extension, str) else "1.17" if extension else None
         self._tiles = tiles
+        self._sub_devices = range(GPU + 1, GPU + 1 + tiles) if tiles > 1 else ()
         self._npu = npu
         self._ip = _packed_ip(ip_version or self.gpu.ip)
         self._initialised: set[int] = set()
         self._first_init: list[int] | None = None
         self._last_error = self.ffi.new("char[]", b"")
 
-    # For subclasses.
-
     @property
     def memory_size(self) -> int:
         return self.gpu.memory if self.faults.memory is None else self.faults.memory
-
-    @property
-    def max_allocation(self) -> int:
-        return min(self.gpu.max_allocation, self.memory_size)
 
     def refusal(self, name: str, reason: str = "") -> Refusal:
         """The failure ZE_RESULT_ERROR_`name`, to raise."""
         return Refusal(getattr(self.lib, f"ZE_RESULT_ERROR_{name}"), reason)
 
-    def number(self, handle: Any) -> int:
-        return int(self.ffi.cast("uintptr_t", handle))
-
     def driver(self, handle: Any) -> int:
         """The number of a valid driver handle."""
-        if self.number(handle) not in self._initialised:
-            raise Misuse(f"{self.number(handle):#x} is not the handle of an initialised driver")
-        return self.number(handle)
+        number = self._address(handle)
+        if number not in self._initialised:
+            raise Misuse(f"{number:#x} is not the handle of an initialised driver")
+        return number
 
     def device(self, handle: Any) -> int:
         """The number of a valid device handle."""
-        number = self.number(handle)
+        number = self._address(handle)
         driver = NPU_DRIVER if number == NPU else GPU_DRIVER
-        if number not in (GPU, NPU, *self._parts(GPU)) or driver not in self._initialised:
+        if number not in (GPU, NPU, *self._sub_devices) or driver not in self._initialised:
             raise Misuse(f"{number:#x} is not the handle of a device")
         return number
 
@@ -99,23 +88,30 @@ class DiscoveryRuntime(Runtime):
             raise Misuse(f"stype is {pointer.stype:#x}, not ZE_STRUCTURE_TYPE_{stype}")
         return pointer
 
-    def chained(self, parent: Any, stype: int, kind: str) -> Iterator[Any]:
-        """The structs of one type in a pNext chain. The driver ignores those it does not know."""
+    def _clear(self, pointer: Any, stype: str) -> None:
+        """Check a properties struct, and zero all of it but stype and pNext."""
+        memory = self.ffi.buffer(self.struct(pointer, stype))
+        start = self.ffi.sizeof("ze_base_properties_t")
+        memory[start:] = bytes(len(memory) - start)
+
+    def _fill_chained(self, parent: Any, stype: int, c_type: str, **fields: Any) -> None:
+        """Fill the structs of one type in a pNext chain. The driver skips all others."""
         link, seen = parent.pNext, set()
         while link:
-            if self.number(link) in seen:
+            if self._address(link) in seen:
                 raise Misuse("the pNext chain is a loop")
-            seen.add(self.number(link))
+            seen.add(self._address(link))
             base = self.ffi.cast("ze_base_properties_t *", link)
             if base.stype == stype:
-                yield self.ffi.cast(f"{kind} *", link)
+                _fill(self.ffi.cast(f"{c_type} *", link), **fields)
             link = base.pNext
 
-    def live(self) -> dict[str, int]:
-        return {}
+    def _store_handle(self, out: Any, number: int) -> None:
+        out[0] = self.ffi.cast(self.ffi.typeof(out).item, number)
 
     def _exports(self, name: str) -> bool:
-        return super()._exports(name) and self.release.number >= _SINCE.get(name, (0, 0))
+        too_new = name in _SINCE_24_35 and self.release.number < (24, 35)
+        return super()._exports(name) and not too_new
 
     def _failed(self, name: str, code: int, reason: str) -> None:
         self._last_error = self.ffi.new("char[]", reason.encode())
@@ -135,7 +131,7 @@ class DiscoveryRuntime(Runtime):
     def zeDriverGet(self, count: Any, drivers: Any) -> int:
         if self._first_init is None:
             raise self.refusal("UNINITIALIZED")
-        return self._hand_out(count, drivers, "ze_driver_handle_t", self._first_init)
+        return self._list_handles(count, drivers, self._first_init)
 
     def zeInitDrivers(self, count: Any, drivers: Any, desc: Any) -> int:
         if not self.struct(desc, "INIT_DRIVER_TYPE_DESC").flags:
@@ -145,7 +141,7 @@ class DiscoveryRuntime(Runtime):
         if not found:
             raise self.refusal("UNSUPPORTED_FEATURE" if old else "UNINITIALIZED")
         self._initialised.update(found)
-        return self._hand_out(count, drivers, "ze_driver_handle_t", found)
+        return self._list_handles(count, drivers, found)
 
     def zeDriverGetApiVersion(self, driver: Any, version: Any) -> int:
         self.driver(driver)
@@ -162,7 +158,7 @@ class DiscoveryRuntime(Runtime):
 
     def zeDriverGetExtensionProperties(self, driver: Any, count: Any, items: Any) -> int:
         names = self._extensions() if self.driver(driver) == GPU_DRIVER else []
-        for index in self._slots(count, items, len(names)):
+        for index in self._indices_to_fill(count, items, len(names)):
             items[index] = {"name": names[index].encode(), "version": 0x10000}
         return 0
 
@@ -179,14 +175,15 @@ class DiscoveryRuntime(Runtime):
 
     def zeDeviceGet(self, driver: Any, count: Any, devices: Any) -> int:
         found = [GPU if self.driver(driver) == GPU_DRIVER else NPU]
-        return self._hand_out(count, devices, "ze_device_handle_t", found)
+        return self._list_handles(count, devices, found)
 
-    def zeDeviceGetSubDevices(self, device: Any, count: Any, parts: Any) -> int:
-        return self._hand_out(count, parts, "ze_device_handle_t", self._parts(self.device(device)))
+    def zeDeviceGetSubDevices(self, device: Any, count: Any, devices: Any) -> int:
+        found = self._sub_devices if self.device(device) == GPU else ()
+        return self._list_handles(count, devices, found)
 
     def zeDeviceGetRootDevice(self, device: Any, root: Any) -> int:
-        is_part = self.device(device) in self._parts(GPU)
-        _required(root)[0] = self.ffi.cast("ze_device_handle_t", GPU if is_part else 0)
+        is_tile = self.device(device) in self._sub_devices
+        self._store_handle(_required(root), GPU if is_tile else 0)
         return 0
 
     def zeDeviceGetStatus(self, device: Any) -> int:
@@ -198,8 +195,7 @@ class DiscoveryRuntime(Runtime):
         in_hertz = (
             properties and properties.stype == self.lib.ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2
         )
-        self.struct(properties, "DEVICE_PROPERTIES_1_2" if in_hertz else "DEVICE_PROPERTIES")
-        _clear(self.ffi, properties)
+        self._clear(properties, "DEVICE_PROPERTIES_1_2" if in_hertz else "DEVICE_PROPERTIES")
         properties.vendorId = 0x8086
         properties.uuid.id = number.to_bytes(16, "little")
         if number == NPU:  # INVENTED, but for the type
@@ -213,7 +209,7 @@ class DiscoveryRuntime(Runtime):
             deviceId=gpu.device_id,
             flags=gpu.integrated | (number != GPU) << 1,
             subdeviceId=max(number - GPU - 1, 0),
-            maxMemAllocSize=self.max_allocation,
+            maxMemAllocSize=min(gpu.max_allocation, self.memory_size),
             numThreadsPerEU=gpu.threads_per_eu,
             physicalEUSimdWidth=gpu.sub_group_sizes[0],
             numSlices=slices,
@@ -226,16 +222,14 @@ class DiscoveryRuntime(Runtime):
         )
         if self.release.number >= (23, 9):
             stype = self.lib.ZE_STRUCTURE_TYPE_DEVICE_IP_VERSION_EXT
-            for child in self.chained(properties, stype, "ze_device_ip_version_ext_t"):
-                child.ipVersion = self._ip
-            stype = self.lib.ZE_STRUCTURE_TYPE_EU_COUNT_EXT
-            for child in self.chained(properties, stype, "ze_eu_count_ext_t"):
-                child.numTotalEUs = slices * subslices * units
+            self._fill_chained(properties, stype, "ze_device_ip_version_ext_t", ipVersion=self._ip)
+            stype, total = self.lib.ZE_STRUCTURE_TYPE_EU_COUNT_EXT, slices * subslices * units
+            self._fill_chained(properties, stype, "ze_eu_count_ext_t", numTotalEUs=total)
         return 0
 
     def zeDeviceGetComputeProperties(self, device: Any, properties: Any) -> int:
         number, gpu = self.device(device), self.gpu
-        _clear(self.ffi, self.struct(properties, "DEVICE_COMPUTE_PROPERTIES"))
+        self._clear(properties, "DEVICE_COMPUTE_PROPERTIES")
         if number == NPU:
             return 0
         _fill(
@@ -250,15 +244,14 @@ class DiscoveryRuntime(Runtime):
         if self._numbering:
             stype = self.lib.ZE_STRUCTURE_TYPE_DEVICE_COMPUTE_DOTPRODUCT_EXT_PROPERTIES
             kind = "ze_device_compute_dotproduct_ext_properties_t"
-            for child in self.chained(properties, stype, kind):
-                _fill(child, **dot_product_fields(gpu, self._numbering))
+            self._fill_chained(properties, stype, kind, **dot_product_fields(gpu, self._numbering))
         return 0
 
     def zeDeviceGetModuleProperties(self, device: Any, properties: Any) -> int:
         if self.device(device) == NPU:
             raise self.refusal("UNSUPPORTED_FEATURE")
         gpu, release = self.gpu, self.release
-        _clear(self.ffi, self.struct(properties, "DEVICE_MODULE_PROPERTIES"))
+        self._clear(properties, "DEVICE_MODULE_PROPERTIES")
         # Every one of these GPUs has DP4A, but old releases deny it.
         dp4a = release.number >= ((25, 40) if gpu.ip < (12, 50) else (23, 48))
         _fill(
@@ -274,19 +267,18 @@ class DiscoveryRuntime(Runtime):
         if release.number >= (23, 48):
             stype = self.lib.ZE_STRUCTURE_INTEL_DEVICE_MODULE_DP_EXP_PROPERTIES
             kind = "ze_intel_device_module_dp_exp_properties_t"
-            for child in self.chained(properties, stype, kind):
-                child.flags = dp4a | bool(gpu.dpas_width) << 1
+            self._fill_chained(properties, stype, kind, flags=dp4a | bool(gpu.dpas_width) << 1)
         return 0
 
     def zeDeviceGetMemoryProperties(self, device: Any, count: Any, items: Any) -> int:
-        for index in self._slots(count, items, int(self.device(device) != NPU)):
-            _clear(self.ffi, self.struct(items + index, "DEVICE_MEMORY_PROPERTIES"))
+        for index in self._indices_to_fill(count, items, int(self.device(device) != NPU)):
+            self._clear(items + index, "DEVICE_MEMORY_PROPERTIES")
             _fill(items[index], maxBusWidth=64, totalSize=self.memory_size, name=b"DDR")
         return 0
 
     def zeDeviceGetCommandQueueGroupProperties(self, device: Any, count: Any, items: Any) -> int:
         groups = ((3, 1),) if self.device(device) == NPU else self.gpu.queue_groups
-        for index in self._slots(count, items, len(groups)):
+        for index in self._indices_to_fill(count, items, len(groups)):
             item = self.struct(items + index, "COMMAND_QUEUE_GROUP_PROPERTIES")
             item.flags, item.numQueues = groups[index]
             item.maxMemoryFillPatternSize = 2**64 - 1 if item.flags & 1 else 1
@@ -294,7 +286,7 @@ class DiscoveryRuntime(Runtime):
 
     def zeDevicePciGetPropertiesExt(self, device: Any, properties: Any) -> int:
         self.device(device)
-        _clear(self.ffi, self.struct(properties, "PCI_EXT_PROPERTIES"))
+        self._clear(properties, "PCI_EXT_PROPERTIES")
         # INVENTED: the usual places.
         properties.address = (0, 0, 2, 0) if self.gpu.integrated else (0, 3, 0, 0)
         return 0
@@ -302,11 +294,6 @@ class DiscoveryRuntime(Runtime):
     def _drivers(self, flags: int) -> list[int]:
         """The NPU comes first, so that nobody can rely on the first driver being the GPU's."""
         return [NPU_DRIVER] * bool(self._npu and flags & 2) + [GPU_DRIVER] * (flags & 1)
-
-    def _parts(self, device: int) -> range:
-        return (
-            range(GPU + 1, GPU + 1 + self._tiles) if device == GPU and self._tiles > 1 else range(0)
-        )
 
     def _extensions(self) -> list[str]:
         release = self.release.number
@@ -321,7 +308,7 @@ class DiscoveryRuntime(Runtime):
         }
         return [name for name, present in listed.items() if present]
 
-    def _slots(self, count: Any, items: Any, available: int) -> range:
+    def _indices_to_fill(self, count: Any, items: Any, available: int) -> range:
         """The count-then-fill convention: sets the count, and gives the indices to fill."""
         if _required(count)[0] == 0:
             count[0] = available
@@ -331,9 +318,9 @@ class DiscoveryRuntime(Runtime):
         count[0] = min(count[0], available)
         return range(count[0])
 
-    def _hand_out(self, count: Any, items: Any, kind: str, numbers: Sequence[int]) -> int:
-        for index in self._slots(count, items, len(numbers)):
-            items[index] = self.ffi.cast(kind, numbers[index])
+    def _list_handles(self, count: Any, items: Any, numbers: Sequence[int]) -> int:
+        for index in self._indices_to_fill(count, items, len(numbers)):
+            self._store_handle(items + index, numbers[index])
         return 0
 
 
@@ -348,12 +335,6 @@ def _required(pointer: Any) -> Any:
     if not pointer:
         raise Misuse("an output pointer is NULL")
     return pointer
-
-
-def _clear(ffi: Any, struct: Any) -> None:
-    """Zero all but stype and pNext."""
-    memory, start = ffi.buffer(struct), ffi.sizeof("ze_base_properties_t")
-    memory[start:] = bytes(len(memory) - start)
 
 
 def _fill(struct: Any, **fields: Any) -> None:
