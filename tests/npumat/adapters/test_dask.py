@@ -80,3 +80,10 @@ def test_a_worker_that_dies_in_the_middle_of_a_call(client, dtype, split):
         assert_product(layer(a), a, b)
         assert victim not in layer.workers
         assert_product(layer(a), a, b)
+
+
+@pytest.mark.parametrize("zero_point", [3, [3], [3, -2, 0, 1]])
+def test_requantising(client, zero_point):
+    b = np.ones((4, 4), np.int8)
+    with nm.dask.prepare(b, out_scale=[0.5], out_zero_point=zero_point, **ON) as layer:
+        assert (layer(b) == 8 + np.array(zero_point)).all()

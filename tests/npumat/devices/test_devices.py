@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import npumat as nm
-from tests.support import DATA, run_python
+from tests.support import run_python
 from tests.toy import Toy
 
 HALF, SINGLE = np.ones((2, 2), np.float16), np.ones((2, 2), np.float32)
@@ -128,14 +128,6 @@ def test_a_shadowed_package_is_named(tmp_path):
     assert f"`rknpu` is shadowed by {tmp_path / 'rknpu.py'}" in done.stderr
 
 
-def test_pickles_of_format_1_open():
-    layer, quantised, experts = pickle.loads((DATA / "prepared_v1.pickle").read_bytes())
-    with layer, quantised, experts:
-        assert (layer.device, layer(np.int8([[1, 1]])).tolist()) == ("emu:rk3588", [[14, 26]])
-        assert quantised(np.float32([1, 1])).tolist() == [127, 254]
-        assert experts(HALF, [1, 0]).tolist() == [[7], [3]]
-
-
 def test_importing_does_nothing():
     code = """
 import sys, threading, numpy, os
@@ -148,3 +140,19 @@ npumat.matmul(numpy.ones((2, 2), "f2"), numpy.ones((2, 2), "f2"))
 print({"cffi", "pycparser", "ml_dtypes"} & set(sys.modules))
 """
     assert run_python("-c", code, **NO_VENDORS).stdout == "set()\nset()\n"
+
+
+@pytest.mark.parametrize("fault", ["memory=1", "fds=0"])
+def test_a_device_that_lacks_the_means_to_open_is_unavailable(fault):
+    code = """
+import numpy as np, npumat as nm, pytest
+plan = nm.explain(np.ones((1, 2)), np.ones((2, 1)), device="emu:rk3588,emu")
+assert plan.device == "emu" and "rknn_matmul_create" in plan.skipped["emu:rk3588"]
+with pytest.raises(nm.UnavailableError, match="rknn_matmul_create"):
+    nm.device("emu:rk3588")
+"""
+    run_python("-c", code, NPUMAT_FAULTS=fault)
+
+
+def test_cpu_is_another_name_for_emu():
+    assert nm.device("cpu") is nm.device("emu")

@@ -1,4 +1,4 @@
-"""Corners of the lowering, of prepared weights and of their shortcuts."""
+"""Corners of the lowering and of prepared weights."""
 
 import copy
 import pickle
@@ -169,3 +169,39 @@ def test_a_backend_of_ones_own_is_refused_when_pickled_not_when_loaded():
 def test_supports_names_a_type_that_is_no_number(dtype):
     with pytest.raises(TypeError, match="b_dtype"):
         nm.device("emu").supports("float32", dtype)
+
+
+def test_uint64_by_a_signed_type_is_exact_or_refused():
+    large = np.uint64([2**53 + 1])
+    with pytest.raises(ValueError, match=r"would round these sums; pass out_dtype=np\.int64"):
+        nm.matmul(large, ONE[0], device="emu")
+    assert nm.matmul(large, ONE[0], out_dtype=np.int64, device="emu") == 2**53 + 1
+    result = nm.matmul(np.uint64([3]), -ONE[0], device="emu")
+    assert (result, result.dtype) == (-3, np.float64)
+
+
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_values_too_small_for_int8s_scales_are_refused(name):
+    operands = {"a": [1e30, 1e30], "b": [1e30, 1e30], name: [1e-60, 1e-60]}
+    with pytest.raises(ValueError, match=f"{name} has values that are all too small"):
+        nm.matmul(**operands, compute="int8", device="emu")
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: ([x], [x]), list])
+def test_a_mask_inside_a_list_is_not_dropped(wrap):
+    with pytest.raises(TypeError, match="a has masked elements"):
+        nm.matmul(wrap(np.ma.array([1.0, 2.0], mask=[0, 1])), np.ones(2), device="emu")
+
+
+def test_every_call_of_a_backend_goes_through_its_guard():
+    busy = []
+
+    class Watched(Toy):
+        def check(self, mode, b):
+            busy.append(device._connection.busy)
+
+    with nm.device(Watched()) as device:
+        nm.explain(HALF, HALF, device=device)
+        nm.matmul(HALF, HALF, device=device)
+        nm.prepare(HALF, device=device).close()
+    assert busy == [True] * 4  # the first-use check, and the three calls

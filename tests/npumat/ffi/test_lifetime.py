@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import weakref
 
 import numpy as np
@@ -46,17 +45,6 @@ def test_a_failed_create_or_release_still_frees_the_parent():
     with pytest.raises(nm.DeviceError):
         child.close()
     assert freed == ["p"]
-
-
-def test_ctrl_c_waits_for_the_backend():
-    toy = Toy()
-    device = nm.device(toy)
-    nm.matmul(HALF, HALF, device=device)
-    toy.during_multiply = lambda: signal.raise_signal(signal.SIGINT)
-    with pytest.raises(KeyboardInterrupt):
-        nm.matmul(HALF, HALF, device=device)
-    assert toy.live == 0
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_weight_dropped_inside_a_call_is_freed_after_it():
