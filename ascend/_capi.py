@@ -40,6 +40,13 @@ def call(lib: Library, function: str, *arguments: Any) -> None:
     check(lib, function, invoke(lib, function, *arguments))
 
 
+def output(lib: Library, function: str, kind: str) -> Any:
+    """Call a function whose one argument is where it writes a `kind`, and return that."""
+    written = lib.ffi.new(f"{kind} *")
+    call(lib, function, written)
+    return written[0]
+
+
 def make(lib: Library, function: str, *arguments: Any) -> Any:
     """Call a function that returns a pointer, which is NULL on failure."""
     pointer = invoke(lib, function, *arguments)
@@ -85,9 +92,7 @@ def start(lib: Library) -> int:
             "CANN was started before this process was forked, and cannot be used in it; "
             "use the 'spawn' start method"
         )
-    count = lib.ffi.new("uint32_t *")
-    call(lib, "aclrtGetDeviceCount", count)
-    return int(count[0])
+    return int(output(lib, "aclrtGetDeviceCount", "uint32_t"))
 
 
 def cann_version(lib: Library) -> str | None:

@@ -14,7 +14,7 @@ from ascend._backend.matrix_diag import matrix_diag
 from ascend._backend.modes import modes_of
 from ascend._backend.quantized import MX_TYPES, Int4Weight, MXWeight
 from ascend._backend.weights import CardWeight, FloatWeight, Int8Weight
-from ascend._capi import call
+from ascend._capi import output
 from ascend._chips import Chip
 from ascend._objects.context import Context, OverLimitError
 from npumat._dtypes import Array
@@ -88,9 +88,8 @@ class AscendBackend(Backend):
 
 def _saturation_is_on(lib: Library) -> bool:
     """Another user of CANN may have switched inf and NaN off. A new stream inherits that."""
-    mode = lib.ffi.new("aclrtFloatOverflowMode *")
-    call(lib, "aclrtGetDeviceSatMode", mode)
-    return bool(mode[0] == lib.ACL_RT_OVERFLOW_MODE_SATURATION)
+    mode = output(lib, "aclrtGetDeviceSatMode", "aclrtFloatOverflowMode")
+    return bool(mode == lib.ACL_RT_OVERFLOW_MODE_SATURATION)
 
 
 def _weight_class(mode: Mode) -> type[CardWeight]:

@@ -32,7 +32,7 @@ class Card:
         #: Whether overflow gives the largest finite value, and NaN may be lost.
         self.saturates = saturates
         self.stream = Stream(context)
-        self._session = self.stream._session
+        self._session = context._session
         self._block = min(BLOCK_BYTES, (self._session.memory_limit or 2**63) // 8)
         self._staging: dict[str, Buffer] = {}
         self._seconds = dict.fromkeys(("pack_seconds", "run_seconds", "unpack_seconds"), 0.0)

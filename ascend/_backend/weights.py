@@ -11,6 +11,7 @@ import numpy as np
 from ascend._backend.card import Card, runs
 from ascend._objects.memory import Tensor
 from npumat._dtypes import Array, by_name
+from npumat._ffi.owners import on_error
 from npumat._kernels.elementwise import convert
 from npumat.backend import Mode, Weight
 
@@ -24,11 +25,8 @@ class OnCard:
         self.nbytes = 0
 
     def _place(self, array: Array, shape: tuple[int, ...] = (), dtype: str = "") -> Tensor:
-        try:
+        with on_error(self.close):
             tensor = self._card.place(self._owned, array, shape, dtype)
-        except BaseException:
-            self.close()
-            raise
         self.nbytes += array.nbytes
         return tensor
 
@@ -117,12 +115,10 @@ class Int8Weight(CardWeight):
     def _product(self, x: Tensor, tile: Tensor, out: Array) -> None:
         y, scale = self._card.result(out.shape, "int32"), self._unused_scale
         if self._operation.endswith("V5"):
-            rest = (None, scale, None, None, None, None, None, False, self._transposed, 0)
-            self._card.run(self._operation, x, tile, *rest, y)
+            rest = [None, scale, None, None, None, None, None, False, self._transposed, 0]
         else:
-            self._card.run(
-                self._operation, x, tile, scale, None, None, None, False, self._transposed, y
-            )
+            rest = [scale, None, None, None, False, self._transposed]
+        self._card.run(self._operation, x, tile, *rest, y)
         self._card.fetch(y, out)
 
     def read(self) -> Array:

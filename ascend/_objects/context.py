@@ -9,13 +9,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ascend._capi import call, check, start
+from ascend._capi import call, check, output, start
 from ascend._loading import load
 from npumat import DeviceError, UnavailableError, UnsupportedError
 from npumat._arrays import expect, whole_number
-from npumat._ffi.handles import Closing, Handle
+from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library, invoke
 from npumat._ffi.log import log
+from npumat._ffi.owners import Owner
 
 if TYPE_CHECKING:
     from ascend._objects.streams import Queue
@@ -25,10 +26,11 @@ T = TypeVar("T")
 _thread = threading.local()
 
 
-class Context(Closing):
+class Context(Owner):
     """Device number `device`, through the default context that all users of CANN share.
 
-    What is made from it may hold `memory_limit` bytes of the card in all.
+    What is made from it may hold `memory_limit` bytes of the card in all. The device is released
+    once the context, and the last object made from it, are closed.
     """
 
     __module__ = "ascend"
@@ -47,16 +49,13 @@ class Context(Closing):
         self._handle = Handle(
             "Ascend context", partial(_acquire, lib, device, memory_limit), _relinquish
         )
+        self._session: Session = self._handle.value
 
     @contextmanager
     def current(self) -> Iterator[Any]:
         """Make it this thread's context for a block of C calls. Gives the `aclrtContext`."""
         with self._handle.borrow() as session, session.current():
             yield session.context
-
-    def close(self) -> None:
-        """The device is given up once the last object made from this one is closed."""
-        self._handle.close()
 
 
 class Session:
@@ -98,7 +97,7 @@ class Session:
         kind: str,
         create: Callable[[], T],
         release: Callable[[T], object],
-        parents: list[Handle[Any]],
+        context: Context,
         nbytes: int = 0,
     ) -> Handle[T]:
         """A counted handle that is made and freed in this context, on whichever thread."""
@@ -127,7 +126,7 @@ class Session:
                 if (error.function, error.code) != gone:
                     raise
 
-        return Handle(kind, counted_create, counted_release, parents)
+        return Handle(kind, counted_create, counted_release, [context._handle])
 
     def check_room(self, nbytes: int, counted: int = 0) -> None:
         used = self.nbytes - counted
@@ -155,11 +154,10 @@ def _acquire(lib: Library, device: int, memory_limit: int | None) -> Session:
         call(lib, "aclrtSetDevice", device)
         undo.callback(_restore, lib, previous, None)
         undo.callback(lib.aclrtResetDevice, device)
-        found = lib.ffi.new("aclrtContext *")
-        call(lib, "aclrtGetCurrentContext", found)
+        context = output(lib, "aclrtGetCurrentContext", "aclrtContext")
         undo.pop_all()
-    _restore(lib, previous, found[0])
-    return Session(lib, device, found[0], memory_limit)
+    _restore(lib, previous, context)
+    return Session(lib, device, context, memory_limit)
 
 
 def _relinquish(session: Session) -> None:

@@ -12,8 +12,8 @@ from ascend._objects.arguments import Arguments, GroupList, parameters
 from ascend._objects.context import Context, Session
 from npumat import DeviceError
 from npumat._arrays import expect
-from npumat._ffi.handles import Closing
 from npumat._ffi.library import Library
+from npumat._ffi.owners import Owner
 
 _WORKS_IN_FIRST_PHASE = "aclnnConvertWeightToINT4Pack"
 # `latest` is the `unlaunched` list of the plan that this thread has only just made.
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
             raise ValueError("the executor has been launched already") from None
 
 
-class Executor(Closing):
+class Executor(Owner):
     """One run of `operation`, such as "aclnnMm", planned by its GetWorkspaceSize function.
 
     `arguments` are that function's, without the last two: a Tensor for an aclTensor, a list of
@@ -55,21 +55,14 @@ class Executor(Closing):
                 f"not {len(arguments)}"
             )
         self._operation = operation
-        with context._handle.borrow() as session:
-            self._session = session
-            self._handle = session.own(
-                f"{operation} executor",
-                partial(_plan, session, operation, dict(zip(names, arguments, strict=True))),
-                partial(_discard, session.lib),
-                [context._handle],
-            )
+        self._session = session = context._session
+        create = partial(_plan, session, operation, dict(zip(names, arguments, strict=True)))
+        release = partial(_discard, session.lib)
+        self._handle = session.own(f"{operation} executor", create, release, context)
 
     @property
     def workspace_size(self) -> int:
         return int(self._handle.value.workspace_size)
-
-    def close(self) -> None:
-        self._handle.close()
 
 
 def _plan(session: Session, operation: str, given: dict[str, Any]) -> Plan:

@@ -17,6 +17,7 @@ from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array, as_dtype, by_name, name_of
 from npumat._ffi.handles import Closing
 from npumat._ffi.library import Library
+from npumat._ffi.owners import Owner, on_error
 
 #: By the name that NumPy or ml_dtypes gives a type: its aclDataType and its bits.
 TYPES = {
@@ -38,23 +39,21 @@ TYPES = {
 _MOST_AXES = 8
 
 
-class Buffer(Closing):
-    """`nbytes` of the card's memory, not cleared. Copies wait for the context's launched work."""
+class Buffer(Owner):
+    """`nbytes` of the card's memory, not cleared. Copies wait for the context's launched work.
+
+    It is freed once it is closed, and no executor or launched work needs it.
+    """
 
     __module__ = "ascend"
 
     def __init__(self, context: Context, nbytes: int) -> None:
         expect(context, Context, "context")
         self._nbytes = nbytes = whole_number(nbytes, "nbytes")
-        with context._handle.borrow() as session:
-            self._session, lib = session, session.lib
-            self._handle = session.own(
-                "Ascend buffer",
-                partial(_allocate, lib, nbytes),
-                partial(call, lib, "aclrtFree"),
-                [context._handle],
-                nbytes,
-            )
+        self._session = session = context._session
+        create = partial(_allocate, session.lib, nbytes)
+        release = partial(call, session.lib, "aclrtFree")
+        self._handle = session.own("Ascend buffer", create, release, context, nbytes)
 
     @property
     def nbytes(self) -> int:
@@ -95,10 +94,6 @@ class Buffer(Closing):
             self._session.settle()
             yield self._session.lib, pointer
 
-    def close(self) -> None:
-        """The memory is freed once no executor or launched work needs it."""
-        self._handle.close()
-
 
 def _allocate(lib: Library, nbytes: int) -> Any:
     pointer = lib.ffi.new("void **")
@@ -135,11 +130,8 @@ class Tensor(Closing):
         array = np.asarray(array)
         array = array.astype(as_dtype(array.dtype, "array"), copy=False)
         tensor = cls.empty(context, array.shape, array.dtype)
-        try:
+        with on_error(tensor.close):
             tensor.buffer.write(_packed(array) if tensor._nibbles else array)
-        except BaseException:
-            tensor.close()
-            raise
         return tensor
 
     def numpy(self) -> Array:

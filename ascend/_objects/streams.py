@@ -8,20 +8,21 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from ascend._capi import call
+from ascend._capi import call, output
 from ascend._objects.arguments import Arguments
 from ascend._objects.context import Context, Session
 from ascend._objects.executors import Executor
 from ascend._objects.memory import Buffer
 from npumat import DeviceError
 from npumat._arrays import expect
-from npumat._ffi.handles import Closing
+from npumat._ffi.owners import Owner
 
 
-class Stream(Closing):
+class Stream(Owner):
     """A queue of work, with one workspace that its operations reuse.
 
     Whatever launched work needs stays allocated until it has been waited for, closed or not.
+    Closing the stream waits for its work.
     """
 
     __module__ = "ascend"
@@ -29,10 +30,9 @@ class Stream(Closing):
     def __init__(self, context: Context) -> None:
         expect(context, Context, "context")
         self._context = context
-        with context._handle.borrow() as session:
-            self._session = session
-            create = partial(Queue, session, weakref.ref(self))
-            self._handle = session.own("Ascend stream", create, Queue.destroy, [context._handle])
+        self._session = session = context._session
+        create = partial(Queue, session, weakref.ref(self))
+        self._handle = session.own("Ascend stream", create, Queue.destroy, context)
         self._queue = self._handle.value
 
     def run(self, operation: str, *arguments: Any) -> None:
@@ -63,10 +63,6 @@ class Stream(Closing):
         with self._handle.borrow() as queue, self._session.current():
             queue.wait()
 
-    def close(self) -> None:
-        """Wait for its work, and free it."""
-        self._handle.close()
-
 
 class Queue:
     """An aclrtStream and what its work holds. It can be waited for while its Stream is closing.
@@ -75,9 +71,7 @@ class Queue:
     """
 
     def __init__(self, session: Session, owner: weakref.ref[Stream]) -> None:
-        created = session.lib.ffi.new("aclrtStream *")
-        call(session.lib, "aclrtCreateStream", created)
-        self.pointer = created[0]
+        self.pointer = output(session.lib, "aclrtCreateStream", "aclrtStream")
         self._session = session
         self._owner = owner
         self._lock = threading.RLock()
