@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from levelzero._probe.operand_types import element_type, offers
+from levelzero._probe.operand_types import any_of, element_type, offers
 
 Source: TypeAlias = Literal[
     "extension", "intel_module_properties", "ip_version", "module_flags", "device_type", "none"
@@ -123,11 +123,6 @@ class DeviceInfo:
         b = a if b is None else element_type(b, "b")
         out = None if out is None else element_type(out, "out")
         scale = None if scale is None else element_type(scale, "scale")
-        supported: bool | None = False
-        for path in ("dpas", "bdpas", "dp4a"):
-            offered = offers(path, getattr(self, path), a, b, out, scale)
-            if offered:
-                return Answer(True, path)
-            if offered is None:
-                supported = None
-        return Answer(supported)
+        paths = ("dpas", "bdpas", "dp4a")
+        offered = {path: offers(path, getattr(self, path), a, b, out, scale) for path in paths}
+        return Answer(any_of(offered.values()), next(filter(offered.get, paths), None))

@@ -72,8 +72,7 @@ def pack_b(program: Program, b: Array) -> Packed:
     b, (k, n) = _bits(b), b.shape
     if program.layout == "plain":
         # Never the caller's own memory, which may be a mapped file: Ponte Vecchio fails on those.
-        copy = np.empty((k, n), b.dtype)
-        convert(b, b.dtype, copy)
+        copy = convert(b, b.dtype, np.empty((k, n), b.dtype))
         return Packed(copy.reshape(-1).view(np.uint8))
     width = program.width or n  # quads are one block
     columns, depth, to_a_word = round_up(n, width), line_bytes(program, k) // 4, 4 // b.itemsize

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeVar
 
+from levelzero._backend.tiling import LARGEST_BUFFER, LEAST_ROWS, WORKSPACE, Tiling
 from levelzero._kernels import Program
 from levelzero._objects.commands import CommandList
-from levelzero._objects.handles import Buffer, Context, Kernel, Module, Owner
+from levelzero._objects.handles import Buffer, Context, Kernel, Module
 from levelzero._probe.discovery import Found
 from npumat import DeviceError, UnsupportedError
 from npumat._dtypes import Array
 from npumat._ffi.library import Library
+from npumat._ffi.owners import Owner, on_error
 
 T = TypeVar("T", bound=Owner)
 
@@ -46,11 +49,14 @@ class Workspace(NamedTuple):
 class Session:
     """Everything is made on first use, so a failure leaves nothing half made."""
 
-    def __init__(self, lib: Library, gpu: Found) -> None:
+    def __init__(self, lib: Library, gpu: Found, memory_limit: int | None) -> None:
         self._gpu = gpu
         self._lib = lib
+        self.memory_limit = memory_limit
+        self.largest_buffer = min(LARGEST_BUFFER, gpu.record.max_allocation)
+        self.seconds = {"pack_seconds": 0.0, "run_seconds": 0.0, "unpack_seconds": 0.0}
         #: How many allocations a workspace has.
-        self.copies = 1 if gpu.record.integrated else 2
+        self._copies = 1 if gpu.record.integrated else 2
         self._owned: dict[Owner, None] = {}  # oldest first
         self._context: Context | None = None
         self._commands: CommandList | None = None
@@ -59,11 +65,13 @@ class Session:
         self.kernels: dict[str, Kernel] = {}
         self._workspace: Workspace | None = None
         self._spare: Buffer | None = None
-        self.nbytes = 0
+        self._nbytes = 0
+        self._weight_bytes = 0
+        #: How many resident weights need each least size of workspace.
+        self._needs: Counter[int] = Counter()
 
-    @property
-    def handles(self) -> int:
-        return len(self._owned)
+    def stats(self) -> dict[str, float]:
+        return {"handles": len(self._owned), "bytes": self._nbytes, **self.seconds}
 
     @property
     def context(self) -> Context:
@@ -73,7 +81,7 @@ class Session:
 
     def _own(self, made: T) -> T:
         self._owned[made] = None
-        self.nbytes += made.nbytes if isinstance(made, Buffer) else 0
+        self._nbytes += made.nbytes if isinstance(made, Buffer) else 0
         return made
 
     def free(self, *owners: Owner) -> None:
@@ -81,7 +89,7 @@ class Session:
         with ExitStack() as stack:
             for owner in dict.fromkeys(owners):
                 del self._owned[owner]
-                self.nbytes -= owner.nbytes if isinstance(owner, Buffer) else 0
+                self._nbytes -= owner.nbytes if isinstance(owner, Buffer) else 0
                 stack.push(owner)
 
     @contextmanager
@@ -91,13 +99,9 @@ class Session:
             self._commands = self._own(CommandList(self.context, timeout=_WAIT_SECONDS))
         commands = self._commands
         commands.synchronize()  # a call only if the last wait failed
-        try:
+        with on_error(commands.synchronize):
             yield commands
             commands.synchronize()
-        except BaseException:
-            with suppress(DeviceError):
-                commands.synchronize()
-            raise
 
     def build(self, program: Program) -> None:
         """Put its entry points in `kernels`; UnsupportedError if the driver never will."""
@@ -133,13 +137,15 @@ class Session:
 
     def recycle(self, memory: Buffer) -> None:
         """Free it, or keep it for `allocate(reuse=True)`."""
-        spare = self._spare
         if memory.nbytes > _LARGEST_SPARE:
             self.free(memory)
-            return
-        self._spare = memory
-        if spare is not None:
-            self.free(spare)
+        else:
+            self._replace_spare(memory)
+
+    def _replace_spare(self, memory: Buffer | None) -> None:
+        old, self._spare = self._spare, memory
+        if old is not None:
+            self.free(old)
 
     def workspace(self, nbytes: int, room: int) -> Workspace:
         """At least `nbytes`. It grows by doubling while that fits `room`."""
@@ -147,11 +153,8 @@ class Session:
             self._drop_workspace()
             size = max(nbytes, min(1 << (nbytes - 1).bit_length(), room))
             host = self._own(Buffer(self.context, size, host=True))
-            try:
-                device = host if self.copies == 1 else self.allocate(size)
-            except DeviceError:
-                self.free(host)
-                raise
+            with on_error(lambda: self.free(host)):
+                device = host if self._copies == 1 else self.allocate(size)
             self._workspace = Workspace(host, host.view(), device)
         return self._workspace
 
@@ -161,12 +164,38 @@ class Session:
             self._workspace = None
             self.free(*memories)
 
-    def trim(self) -> None:
-        """Free the memory that is kept only for speed."""
-        self._drop_workspace()
-        if self._spare is not None:
-            spare, self._spare = self._spare, None
-            self.free(spare)
+    def check_room(self, tiling: Tiling, resident: int = 0, workspace: int = 0) -> None:
+        """Refuse a weight that would pass the limit, beside `resident` bytes of other weights."""
+        workspace = max(workspace, tiling.workspace_bytes(LEAST_ROWS)) * self._copies
+        limit = self.memory_limit
+        if limit is not None and resident + tiling.nbytes + workspace > limit:
+            raise UnsupportedError(
+                f"a weight of {tiling.nbytes} bytes and working buffers of {workspace} do not fit "
+                f"memory_limit={limit} with {resident} in use; "
+                "raise the limit or close other weights"
+            )
+
+    def make_room(self, tiling: Tiling) -> None:
+        """Refuse a new weight, or free the workspace and the spare buffer if it needs that."""
+        if self.memory_limit is None:
+            return
+        self.check_room(tiling, self._weight_bytes, max(self._needs, default=0))
+        if self._nbytes + tiling.nbytes > self.memory_limit:
+            self._drop_workspace()
+            self._replace_spare(None)
+
+    def count_weight(self, tiling: Tiling, change: int) -> None:
+        """Record that a weight was loaded (1) or closed (-1)."""
+        self._weight_bytes += change * tiling.nbytes
+        self._needs += Counter({tiling.workspace_bytes(LEAST_ROWS): change})  # drops zero counts
+
+    def room(self) -> int:
+        """The bytes that one copy of the workspace may have."""
+        largest = self.largest_buffer
+        room = min(WORKSPACE, largest, (self._gpu.record.memory_size or largest) // 16)
+        if self.memory_limit is None:
+            return room
+        return min(room, (self.memory_limit - self._weight_bytes) // self._copies)
 
     def close(self) -> None:
         self._workspace = self._spare = None

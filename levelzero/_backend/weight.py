@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -29,28 +28,16 @@ class _Panel(NamedTuple):
 
 
 class GpuWeight(Weight):
-    """`room` gives the workspace's budget, and `count` is told when the weight comes and goes."""
+    """With `reuse`, its memory comes from the session's spare buffer, and goes back there."""
 
-    def __init__(
-        self,
-        session: Session,
-        tiling: Tiling,
-        seconds: dict[str, float],
-        room: Callable[[], int],
-        count: Callable[[Tiling, int], None],
-        *,
-        reuse: bool,
-    ) -> None:
+    def __init__(self, session: Session, tiling: Tiling, *, reuse: bool) -> None:
         self.tiling = tiling
         self.nbytes = tiling.nbytes
         self._session = session
-        self._seconds = seconds
-        self._room = room
-        self._count = count
         self._reuse = reuse and tiling.columns == tiling.n
         self._panels: list[_Panel] = []
         self._like: QuantizedRows | None = None  # an int4 weight without its rows
-        count(tiling, 1)
+        session.count_weight(tiling, 1)
 
     def upload(self, b: Array | QuantizedRows) -> None:
         started = perf_counter()
@@ -64,18 +51,18 @@ class GpuWeight(Weight):
             self._panels.append(_Panel(columns, memory, packed.offsets))
             with self._session.commands() as commands:
                 commands.copy(memory, packed.data)
-        self._seconds["pack_seconds"] += perf_counter() - started
+        self._session.seconds["pack_seconds"] += perf_counter() - started
 
     def multiply(self, a: Array, out: Array) -> None:
         self._check_open()
-        tiling, room = self.tiling, self._room()
+        tiling, room = self.tiling, self._session.room()
         step = min(len(a), tiling.rows_at_once(room))
         workspace = self._session.workspace(tiling.workspace_bytes(step), room)
         for top in range(0, len(a), step):
             self._multiply_rows(a[top : top + step], out[top : top + step], workspace)
 
     def _multiply_rows(self, a: Array, out: Array, workspace: Workspace) -> None:
-        tiling, m, seconds = self.tiling, len(a), self._seconds
+        tiling, m, seconds = self.tiling, len(a), self._session.seconds
         a_bytes, c_offset = layouts.a_bytes(tiling.program, m, tiling.k), tiling.c_offset(m)
         host, view, device = workspace
         for panel in self._panels:
@@ -119,7 +106,7 @@ class GpuWeight(Weight):
             raise ValueError("the weight is closed")
 
     def close(self) -> None:
-        self._count(self.tiling, -1)
+        self._session.count_weight(self.tiling, -1)
         memories = [panel.memory for panel in self._panels]
         self._panels = []
         if self._reuse and memories:

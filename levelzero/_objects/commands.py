@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from levelzero._capi import call, check, is_lacking, new_struct
-from levelzero._objects.handles import Buffer, Context, Kernel, Owner, Place, created
+from levelzero._objects.handles import Buffer, Context, Kernel, Place, created
 from levelzero._objects.spirv import OTHER, POINTER
 from levelzero._probe.queries import fetch
 from npumat import DeviceError
@@ -18,6 +18,7 @@ from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array
 from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library, invoke
+from npumat._ffi.owners import Owner
 
 _FOREVER = 2**64 - 1
 # What a GPU that hangs may still touch. It is left for the end of the process to free.
@@ -203,13 +204,8 @@ class CommandList(Owner):
 
 def _compute_ordinal(context: Context) -> int:
     lib, function = context._lib, "zeDeviceGetCommandQueueGroupProperties"
-    groups, count = fetch(
-        function,
-        lambda *rest: lib.zeDeviceGetCommandQueueGroupProperties(context._device, *rest),
-        "ze_command_queue_group_properties_t",
-        lib.ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES,
-    )
-    for ordinal, group in enumerate(groups[0:count]):
+    kind, stype = "ze_command_queue_group_properties_t", "COMMAND_QUEUE_GROUP_PROPERTIES"
+    for ordinal, group in enumerate(fetch(lib, function, kind, context._device, stype=stype)):
         if group.flags & lib.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE:
             return ordinal
     raise DeviceError(function, None, "the device has no queue that runs kernels")

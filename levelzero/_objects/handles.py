@@ -6,8 +6,9 @@ They may be closed in any order, twice, or not at all: each keeps what it was ma
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from levelzero._probe.discovery import Found, find_gpu, resolve
 from npumat import DeviceError
 from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array, as_dtype
-from npumat._ffi.handles import Closing, Handle
+from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library
+from npumat._ffi.owners import Owner, on_error
 
 #: Without a relaxed-limits descriptor and a build flag, kernels go wrong in larger buffers.
 LARGEST_ALLOCATION = 2**32 - 1
@@ -33,17 +35,6 @@ def created(lib: Library, function: str, kind: str, *arguments: Any) -> Any:
     made = lib.ffi.new(f"{kind} *")
     call(lib, function, *arguments, made)
     return made[0]
-
-
-def releaser(lib: Library, function: str, *first: Any) -> Callable[[Any], None]:
-    return lambda value: call(lib, function, *first, value)
-
-
-class Owner(Closing):
-    _handle: Handle[Any]
-
-    def close(self) -> None:
-        self._handle.close()
 
 
 class Context(Owner):
@@ -71,7 +62,7 @@ class Context(Owner):
         self._handle = Handle(
             "Level Zero context",
             lambda: created(lib, "zeContextCreate", "ze_context_handle_t", gpu.driver, description),
-            releaser(lib, "zeContextDestroy"),
+            partial(call, lib, "zeContextDestroy"),
         )
 
 
@@ -91,7 +82,7 @@ class Buffer(Owner):
             self._handle = Handle(
                 "Level Zero buffer",
                 lambda: created(lib, f"zeMemAlloc{where.title()}", "void *", owner, *request),
-                releaser(lib, "zeMemFree", owner),
+                partial(call, lib, "zeMemFree", owner),
                 [context._handle],
             )
 
@@ -146,7 +137,7 @@ class Module(Owner):
             self._handle = Handle(
                 "Level Zero module",
                 lambda: _build(lib, owner, context._device, spirv, flags),
-                releaser(lib, "zeModuleDestroy"),
+                partial(call, lib, "zeModuleDestroy"),
                 [context._handle],
             )
 
@@ -205,15 +196,12 @@ class Kernel(Owner):
             self._handle = Handle(
                 "Level Zero kernel",
                 lambda: created(lib, "zeKernelCreate", "ze_kernel_handle_t", owner, description),
-                releaser(lib, "zeKernelDestroy"),
+                partial(call, lib, "zeKernelDestroy"),
                 [module._handle],
             )
         facts = new_struct("ze_kernel_properties_t", "KERNEL_PROPERTIES")
-        try:
+        with on_error(self.close):
             call(lib, "zeKernelGetProperties", self._handle.value, facts)
-        except DeviceError:
-            self.close()
-            raise
         size = (facts.requiredGroupSizeX, facts.requiredGroupSizeY, facts.requiredGroupSizeZ)
         self._group_size = size if any(size) else None
         self._spill_bytes: int = facts.spillMemSize

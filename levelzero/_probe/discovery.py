@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from levelzero._capi import VARIABLE, check, find_loader, load, new_struct
 from levelzero._probe import diagnosis
-from levelzero._probe.queries import fetch, handles, read_device, read_driver
+from levelzero._probe.queries import fetch, read_device, read_driver
 from levelzero._records import DeviceInfo, DriverInfo
 from npumat import DeviceError, UnavailableError
 from npumat._ffi.fork import NoFork, Origin
@@ -80,7 +80,7 @@ def _discover(lib: Library) -> list[Found]:
             info, uuid = read_driver(lib, driver)
             if any(uuid) and uuid in seen:  # one driver under two handles
                 continue
-            devices = handles(lib, "zeDeviceGet", "ze_device_handle_t", driver)
+            devices = fetch(lib, "zeDeviceGet", "ze_device_handle_t", driver)
             found += [Found(driver, device, _describe(lib, info, device)) for device in devices]
             seen.add(uuid)
         except DeviceError as error:
@@ -139,23 +139,20 @@ def _drivers(lib: Library) -> list[Any]:
 def _init(lib: Library) -> list[Any]:
     # The flags of the first call hold for the whole process, so exclude nothing.
     check("zeInit", lib.zeInit(0))
-    return handles(lib, "zeDriverGet", "ze_driver_handle_t")
+    return list(fetch(lib, "zeDriverGet", "ze_driver_handle_t"))
 
 
 def _init_drivers(lib: Library) -> list[Any]:
     flags = lib.ZE_INIT_DRIVER_TYPE_FLAG_GPU | lib.ZE_INIT_DRIVER_TYPE_FLAG_NPU
     wanted = new_struct("ze_init_driver_type_desc_t", "INIT_DRIVER_TYPE_DESC", flags=flags)
-    items, count = fetch(
-        "zeInitDrivers", lambda *rest: lib.zeInitDrivers(*rest, wanted), "ze_driver_handle_t"
-    )
-    return list(items[0:count])
+    return list(fetch(lib, "zeInitDrivers", "ze_driver_handle_t", after=[wanted]))
 
 
 def _describe(lib: Library, driver: DriverInfo, device: Any) -> DeviceInfo:
     record = read_device(lib, device, driver)
     if record.kind != "gpu":
         return record
-    parts = handles(lib, "zeDeviceGetSubDevices", "ze_device_handle_t", device, optional=True)
+    parts = fetch(lib, "zeDeviceGetSubDevices", "ze_device_handle_t", device, optional=True)
     return replace(record, sub_devices=tuple(read_device(lib, part, driver) for part in parts))
 
 

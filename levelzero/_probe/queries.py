@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -53,40 +53,32 @@ _CHAINED = {
 
 
 def fetch(
+    lib: Library,
     function: str,
-    ask: Callable[[Any, Any], int],
     kind: str,
-    stype: int | None = None,
-    *,
+    *before: Any,
+    after: Sequence[Any] = (),
+    stype: str | None = None,
     optional: bool = False,
-) -> tuple[Any, int]:
-    """An array and its length from a function that first tells the count and then fills it.
+) -> Any:
+    """The C array of `kind` that `function(*before, count, items, *after)` enumerates.
 
-    An `optional` function that the driver lacks gives no items.
+    It is called once for the count and once for the items. Structs get the `stype`, and are valid
+    for as long as the array lives. An `optional` function that the driver lacks gives no items.
     """
-    ffi = get_ffi()
+    ffi, ask = lib.ffi, partial(getattr(lib, function), *before)
     count = ffi.new("uint32_t *")
-    status = ask(count, ffi.NULL)
+    status = ask(count, ffi.NULL, *after)
     if optional and is_lacking(status):
-        return ffi.new(f"{kind}[]", 0), 0
+        return ()
     check(function, status)
     room = count[0] = min(count[0], _MOST_ITEMS)
     items = ffi.new(f"{kind}[]", room)
     if room:
-        for item in items if stype is not None else ():
-            item.stype = stype
-        check(function, ask(count, items))
-    return items, min(room, count[0])
-
-
-def handles(
-    lib: Library, function: str, kind: str, *parent: Any, optional: bool = False
-) -> list[Any]:
-    """The handles that `function` enumerates."""
-    items, count = fetch(
-        function, partial(getattr(lib, function), *parent), kind, optional=optional
-    )
-    return list(items[0:count])
+        for item in items if stype else ():
+            item.stype = getattr(lib, f"ZE_STRUCTURE_TYPE_{stype}")
+        check(function, ask(count, items, *after))
+    return ffi.new(f"{kind}[]", list(items)[: count[0]])
 
 
 def read_driver(lib: Library, driver: Any) -> tuple[DriverInfo, bytes]:
@@ -95,12 +87,8 @@ def read_driver(lib: Library, driver: Any) -> tuple[DriverInfo, bytes]:
     call(lib, "zeDriverGetApiVersion", driver, api)
     properties = new_struct("ze_driver_properties_t", "DRIVER_PROPERTIES")
     call(lib, "zeDriverGetProperties", driver, properties)
-    items, count = fetch(
-        "zeDriverGetExtensionProperties",
-        lambda *rest: lib.zeDriverGetExtensionProperties(driver, *rest),
-        "ze_driver_extension_properties_t",
-    )
-    extensions = tuple(_text(item.name) for item in items[0:count])
+    items = fetch(lib, "zeDriverGetExtensionProperties", "ze_driver_extension_properties_t", driver)
+    extensions = tuple(_text(item.name) for item in items)
     number = properties.driverVersion
     # The number is opaque, but Intel's GPU driver makes it 0x01030000 plus its build.
     version = f"1.3.{number - 0x01030000}" if 0x0103 <= number >> 16 <= 0x010F else str(number)
@@ -120,14 +108,14 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
     ip = words = None
     lacking = chips.absent("device_type")
     verdict = Verdict(lacking, lacking, lacking)
+    notes: tuple[str, ...] = ()
     if kind == "gpu":
         evidence = _evidence(lib, handle, driver, basics.vendorId == INTEL, module.flags)
         ip, words, verdict = evidence.ip_version, evidence.extension, judge(evidence)
         if _EU_COUNT in driver.extensions:
             (units,) = _chained(lib, handle, driver, _EU_COUNT) or (units,)
-    notes = verdict.notes
-    if kind == "gpu" and words is None and DOT_PRODUCT in driver.extensions:
-        notes += ("the driver lists the dot-product extension, but does not fill it in",)
+        if words is None and DOT_PRODUCT in driver.extensions:
+            notes = ("the driver lists the dot-product extension, but does not fill it in",)
     known = chips.generation(ip)
     return DeviceInfo(
         device="",
@@ -158,7 +146,7 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
         fp16=bool(module.flags & lib.ZE_DEVICE_MODULE_FLAG_FP16),
         fp64=bool(module.flags & lib.ZE_DEVICE_MODULE_FLAG_FP64),
         sub_devices=(),
-        notes=notes,
+        notes=verdict.notes + notes,
     )
 
 
@@ -187,12 +175,8 @@ def _chained(lib: Library, handle: Any, driver: DriverInfo, name: str) -> Sequen
     function, kind, stype, fields = _CHAINED[name]
     child = new_struct(kind, stype, **dict.fromkeys(fields, UNWRITTEN))
     code = getattr(lib, function)(handle, new_struct(*_PARENTS[function], pNext=child))
-    if code in (
-        lib.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
-        lib.ZE_RESULT_ERROR_UNSUPPORTED_ENUMERATION,
-    ):
-        return None
-    if code and name not in driver.extensions:
+    unknown = lib.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE, lib.ZE_RESULT_ERROR_UNSUPPORTED_ENUMERATION
+    if code in unknown or (code and name not in driver.extensions):
         return None
     check(function, code)
     values = [getattr(child, field) for field in fields]
@@ -200,14 +184,9 @@ def _chained(lib: Library, handle: Any, driver: DriverInfo, name: str) -> Sequen
 
 
 def _memory_size(lib: Library, handle: Any) -> int:
-    items, count = fetch(
-        "zeDeviceGetMemoryProperties",
-        lambda *rest: lib.zeDeviceGetMemoryProperties(handle, *rest),
-        "ze_device_memory_properties_t",
-        lib.ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES,
-        optional=True,
-    )
-    return sum(item.totalSize for item in items[0:count])
+    kind, stype = "ze_device_memory_properties_t", "DEVICE_MEMORY_PROPERTIES"
+    items = fetch(lib, "zeDeviceGetMemoryProperties", kind, handle, stype=stype, optional=True)
+    return sum(item.totalSize for item in items)
 
 
 def _pci_address(lib: Library, handle: Any) -> str | None:
