@@ -16,7 +16,10 @@ from rknpu._capi import check, failure
 from rknpu._library_lock import LOCK
 
 NORMAL, NATIVE, TRANSPOSED = 0, 1, 2
+AC_LAYOUTS = {"normal": NORMAL, "native": NATIVE}
+B_LAYOUTS = AC_LAYOUTS | {"transposed": TRANSPOSED}
 PER_LAYER, PER_CHANNEL, PER_GROUP = 0, 2, 4
+QUANTS = {"layer": PER_LAYER, "channel": PER_CHANNEL, "group": PER_GROUP}
 TO_DEVICE, FROM_DEVICE = 1, 2
 #: A window's offset is an int32.
 MAX_BUFFER = 2**31 - 1

@@ -38,6 +38,10 @@ class Type(NamedTuple):
     def name(self) -> str:
         return f"RKNN_{self.a}_MM_{self.b}_TO_{self.c}".upper()
 
+    def sizes(self, m: int, k: int, n: int) -> dict[str, int]:
+        """The bytes of A, B and C."""
+        return {"A": nbytes(self.a, m * k), "B": nbytes(self.b, k * n), "C": nbytes(self.c, m * n)}
+
 
 TYPES = {
     type_.code: type_

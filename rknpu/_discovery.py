@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from npumat import DeviceError, UnavailableError
 from npumat._arrays import whole_number
 from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library
+from npumat._ffi.owners import on_error
 from rknpu import _system
 from rknpu._calls import NATIVE, Calls, Info, Shape
 from rknpu._capi import check, load
@@ -41,16 +41,12 @@ def connect(library: Library | None, chip: str | None, iommu_domain: int) -> Con
     if library is None and (danger := _system.endangered_node()):
         raise UnavailableError(danger)
     owner, attrs = _first_context(calls)
-    try:
+    with on_error(owner.close):
         runtime, driver = _versions(calls, owner.value)
         version = parse_version(runtime)
         if domain and version is not None and version < (2, 0, 0):
             raise UnavailableError(f"iommu_domain needs runtime 2.0, and this is {runtime}")
         found = _identify(calls, Tile(*attrs[0].B.dims[2:4]), asked, version)
-    except BaseException:
-        with suppress(DeviceError):
-            owner.close()
-        raise
     return Connection(calls, owner, found, runtime, driver)
 
 

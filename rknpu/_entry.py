@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from npumat import DeviceError
 from npumat._arrays import check_options, whole_number
 from npumat._ffi.fork import NoFork
 from npumat._ffi.library import Library
+from npumat._ffi.owners import on_error
 from rknpu._chips import Chip
 from rknpu._discovery import connect
 
@@ -35,14 +35,10 @@ def open_backend(
     if memory_limit is not None:
         memory_limit = whole_number(memory_limit, "memory_limit", _LEAST_MEMORY)
     npu = connect(library, chip, iommu_domain)
-    try:
+    with on_error(npu.owner.close):
         with NoFork():
             from rknpu._backend import RknpuBackend
         return RknpuBackend(npu, _cores(cores, npu.chip), memory_limit)
-    except BaseException:
-        with suppress(DeviceError):
-            npu.owner.close()
-        raise
 
 
 def survey(library: Library | None = None) -> list[dict[str, Any]]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from npumat import DeviceError, UnsupportedError
 from npumat._arrays import round_up
 from npumat._ffi.handles import Closable, close_all
+from npumat._ffi.owners import on_error
 from rknpu._backend.core_context import Block, CoreContext, Key
 from rknpu._backend.memory import Arenas, Heap, Memory
-from rknpu._backend.tiling import PAGE, Part, Tiling
+from rknpu._backend.tiling import PAGE, Tiling
 from rknpu._discovery import Connection
 from rknpu._system import spare_fds
 
@@ -66,16 +66,12 @@ class Cache:
             return allocation
         allocation = WeightAllocation(tiling, keep)
         self._allocations.add(allocation)
-        try:
+        with on_error(lambda: self._free(allocation)):
             for slot in tiling.scratch.items():
                 self._scratch_for(slot)
             self._fill(allocation)
             for block in allocation.blocks:
                 self.context(tiling, block, tiling.rows[0])
-        except BaseException:
-            with suppress(DeviceError):
-                self._free(allocation)
-            raise
         return allocation
 
     def release(self, allocation: WeightAllocation) -> None:
@@ -102,7 +98,7 @@ class Cache:
             self._make_room(key.fds)
             a = self._scratch_for((None, key.a_scratch))
             c = self._scratch_for((key.core, key.c_scratch))
-            context = self._retry_after_eviction(lambda: CoreContext(self.npu, key, tiling, a, c))
+            context = self._retry_after_eviction(CoreContext, self.npu, key, tiling, a, c)
             self._contexts[key] = context
         context.used = self.job
         if block not in context.blocks:
@@ -116,12 +112,8 @@ class Cache:
             context.m = context.bound = None
 
     def close(self) -> None:
-        things: list[Closable] = [
-            *self._contexts.values(),
-            *self._allocations,
-            *self._spare.values(),
-        ]
-        things += [*self.arenas.values(), *self._scratch.values()]
+        things: list[Closable] = [*self._contexts.values(), *self._allocations]
+        things += [*self._spare.values(), *self.arenas.values(), *self._scratch.values()]
         for held in (self._contexts, self._allocations, self._spare, self._scratch, self._prepared):
             held.clear()
         close_all(things)
@@ -133,15 +125,12 @@ class Cache:
             allocation.chunks.append([])
             for part in tiling.parts:
                 size = tiling.block_bytes(part)
-                block = self._block(arenas, part, size, wanted)
+                extent = self._retry_after_eviction(arenas.take, round_up(size, PAGE), wanted)
+                block = Block(part, extent, size)
                 allocation.chunks[-1].append(block)
-                wanted -= block.extent.size
+                wanted -= extent.size
                 if allocation.keep:
                     self._prepared.add(block)
-
-    def _block(self, arenas: Arenas, part: Part, size: int, wanted: int) -> Block:
-        pages = round_up(size, PAGE)
-        return Block(part, self._retry_after_eviction(lambda: arenas.take(pages, wanted)), size)
 
     def _free(self, allocation: WeightAllocation) -> None:
         self._allocations.discard(allocation)
@@ -150,17 +139,15 @@ class Cache:
 
     def _scratch_for(self, slot: tuple[int | None, int]) -> Memory:
         if slot not in self._scratch:
-            self._scratch[slot] = self._retry_after_eviction(
-                lambda: self._heap.allocate(slot[1], True)
-            )
+            self._scratch[slot] = self._retry_after_eviction(self._heap.allocate, slot[1], True)
         return self._scratch[slot]
 
-    def _retry_after_eviction(self, create: Callable[[], T]) -> T:
+    def _retry_after_eviction(self, create: Callable[..., T], *arguments: Any) -> T:
         """`create`, again after evicting what is cached if memory or descriptors have run short."""
         evictions = [self._drop_unused, self._drop_contexts]
         while True:
             try:
-                return create()
+                return create(*arguments)
             except DeviceError as error:
                 short = error.code in _SHORTAGES and error.function != "rknn_create_mem_from_fd"
                 if not (short and any(evict() for evict in evictions)):

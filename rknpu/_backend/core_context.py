@@ -13,7 +13,6 @@ from rknpu._backend.memory import NO_BYTES, Extent, Memory, forget_views
 from rknpu._backend.tiling import Part, Tiling
 from rknpu._calls import FROM_DEVICE, NATIVE, NORMAL, Info, Shape
 from rknpu._capi import check
-from rknpu._chips import nbytes
 from rknpu._discovery import Connection
 from rknpu._host.dispatch import Step
 
@@ -138,12 +137,9 @@ class CoreContext:
             code = lib.rknn_matmul_set_dynamic_shape(self.value, self._shapes + index)
             check("rknn_matmul_set_dynamic_shape", code)
             select = [self._step("rknn_matmul_set_dynamic_shape", self._shapes + index)]
-        a, a_window = self._bind(
-            attrs, "A", self.scratch[0], nbytes(tiling.type.a, shape.m * shape.k)
-        )
-        c, c_window = self._bind(
-            attrs, "C", self.scratch[1], nbytes(tiling.type.c, shape.m * shape.n)
-        )
+        sizes = tiling.type.sizes(*shape)
+        a, a_window = self._bind(attrs, "A", self.scratch[0], sizes["A"])
+        c, c_window = self._bind(attrs, "C", self.scratch[1], sizes["C"])
         run = [self._step("rknn_matmul_run")]
         if self._calls.has_sync:
             run.append(self._step("rknn_mem_sync", c_window, FROM_DEVICE))

@@ -51,12 +51,10 @@ class NpuWeight(Weight):
         b: Array,
         keep: bool,
     ) -> None:
-        self._cache, self._dispatcher, self._totals, self._tiling = (
-            cache,
-            dispatcher,
-            totals,
-            tiling,
-        )
+        self._cache = cache
+        self._dispatcher = dispatcher
+        self._totals = totals
+        self._tiling = tiling
         self._shape, self._dtype = b.shape, b.dtype
         self._flushes = cache.arenas[keep].cacheable
         self.nbytes = tiling.weight_bytes
@@ -84,15 +82,10 @@ class NpuWeight(Weight):
     def read(self) -> Array:
         """Each block is copied first: non-cacheable memory is slow at any other reading."""
         tiling, b = self._tiling, np.empty(self._shape, self._dtype)
+        nibbles = tiling.type.b == "int4"
         for block, piece in self._pieces(b):
-            whole = layout.unpack_b(
-                block.bytes.copy(),
-                tiling.k,
-                block.part.n,
-                tiling.tile,
-                b.dtype,
-                tiling.type.b == "int4",
-            )
+            raw = block.bytes.copy()
+            whole = layout.unpack_b(raw, tiling.k, block.part.n, tiling.tile, b.dtype, nibbles)
             piece[...] = whole[: piece.shape[0], : piece.shape[1]]
         return b
 

@@ -18,7 +18,8 @@ import numpy as np
 from npumat import DeviceError, UnavailableError
 from npumat._arrays import whole_number
 from npumat._dtypes import Array, as_dtype
-from npumat._ffi.handles import Closing, Handle
+from npumat._ffi.handles import Handle
+from npumat._ffi.owners import Owner
 from rknpu._calls import FROM_DEVICE, MAX_BUFFER, TO_DEVICE
 from rknpu._discovery import Connection
 
@@ -28,7 +29,7 @@ _DMA_BUF_FLAGS = {TO_DEVICE: struct.pack("Q", 3 | 4), FROM_DEVICE: struct.pack("
 _allocated: WeakSet[Buffer] = WeakSet()
 
 
-class Buffer(Closing):
+class Buffer(Owner):
     """Memory that the CPU and the NPU share. Get one from `Npu.allocate` or `Npu.import_fd`.
 
     It is freed once it is closed, and no view of it or context that binds it is left.
@@ -78,9 +79,6 @@ class Buffer(Closing):
     def sync_from_device(self) -> None:
         """Let the CPU see what the NPU wrote."""
         self._sync(FROM_DEVICE)
-
-    def close(self) -> None:
-        self._handle.close()
 
     def _sync(self, direction: int) -> None:
         with self._handle.borrow() as memory, self._npu.calls.lock.exclusive():

@@ -6,7 +6,7 @@ import numpy as np
 
 from npumat._dtypes import Array, DType, by_name
 from rknpu._calls import NATIVE, NORMAL, PER_GROUP, Info
-from rknpu._chips import TYPES, Chip, Tile, nbytes
+from rknpu._chips import TYPES, Chip, nbytes
 from rknpu._host import layout
 
 
@@ -15,24 +15,19 @@ def host_dtype(element: str) -> DType:
     return by_name("int8" if element == "int4" else element)
 
 
-def native_b(b: Array, tile: Tile, segment: int, nibbles: bool) -> Array:
-    """The bytes of native B, which is tiled separately for each `segment` rows."""
-    k, n = b.shape
-    row = n * b.itemsize // (2 if nibbles else 1)
-    out = np.empty(k * row, np.uint8)
-    for start in range(0, k, segment):
-        piece = b[start : start + segment]
-        layout.pack_b(piece, out[start * row :][: len(piece) * row], len(piece), n, tile, nibbles)
-    return out
-
-
 def stored_b(b: Array, info: Info, chip: Chip) -> Array:
+    """The bytes of B in the context's layout. Native B is tiled separately for each segment."""
     element = TYPES[info.type].b
-    if info.b_layout == NATIVE:
-        segment = info.group_size if info.b_quant == PER_GROUP else chip.segment
-        return native_b(b, chip.tiles[info.type], segment, element == "int4")
-    rows = b if info.b_layout == NORMAL else b.T
-    return stored_rows(rows, element, rows.shape[1])
+    if info.b_layout != NATIVE:
+        rows = b if info.b_layout == NORMAL else b.T
+        return stored_rows(rows, element, rows.shape[1])
+    segment = info.group_size if info.b_quant == PER_GROUP else chip.segment
+    (k, n), tile = b.shape, chip.tiles[info.type]
+    out = np.empty((k, nbytes(element, n)), np.uint8)
+    for start in range(0, k, segment):
+        piece, target = b[start : start + segment], out[start : start + segment]
+        layout.pack_b(piece, target.reshape(-1), len(piece), n, tile, element == "int4")
+    return out.reshape(-1)
 
 
 def stored_rows(x: Array, element: str, group: int) -> Array:

@@ -10,17 +10,7 @@ from npumat import UnsupportedError
 from npumat._arrays import expect, whole_number
 from npumat._ffi.handles import Closing, close_all
 from npumat._ffi.library import Library
-from rknpu._calls import (
-    MAX_BUFFER,
-    NATIVE,
-    NORMAL,
-    PER_CHANNEL,
-    PER_GROUP,
-    PER_LAYER,
-    TRANSPOSED,
-    Info,
-    Shape,
-)
+from rknpu._calls import AC_LAYOUTS, B_LAYOUTS, MAX_BUFFER, QUANTS, Info, Shape
 from rknpu._chips import TYPES
 from rknpu._discovery import connect
 from rknpu._objects.buffer import Buffer, allocate, import_buffer
@@ -28,9 +18,6 @@ from rknpu._objects.context import Context
 
 T = TypeVar("T", Buffer, Context)
 _TYPES = {type_.name.lower().removeprefix("rknn_"): code for code, type_ in TYPES.items()}
-_AC_LAYOUTS = {"normal": NORMAL, "native": NATIVE}
-_B_LAYOUTS = _AC_LAYOUTS | {"transposed": TRANSPOSED}
-_QUANTS = {"layer": PER_LAYER, "channel": PER_CHANNEL, "group": PER_GROUP}
 _ASYMMETRIC = (1, 3, 5)
 
 
@@ -84,9 +71,9 @@ class Npu(Closing):
         info = Info(
             _choice(type, "type", _TYPES),
             tuple(map(_shape, shapes)),
-            _choice(b_layout, "b_layout", _B_LAYOUTS),
-            _choice(ac_layout, "ac_layout", _AC_LAYOUTS),
-            _choice(b_quant, "b_quant", _QUANTS),
+            _choice(b_layout, "b_layout", B_LAYOUTS),
+            _choice(ac_layout, "ac_layout", AC_LAYOUTS),
+            _choice(b_quant, "b_quant", QUANTS),
             whole_number(group_size, "group_size", 0, 2**15 - 1),
         )
         with self._npu.owner.borrow():

@@ -16,18 +16,12 @@ from rknpu._calls import (
     Info,
     Shape,
 )
-from rknpu._chips import TYPES, Chip, Type, Version, dotted, nbytes, runtime_max_k
+from rknpu._chips import TYPES, Chip, Version, dotted, nbytes, runtime_max_k
 
 _MAX_SHAPES = 512
 _SCALED = {PER_CHANNEL: (3, 7, 8), PER_GROUP: (7, 8, 15)}
 _ZEROED = {PER_CHANNEL: (2, 5, 11), PER_GROUP: (9,)}
 _SCALE_ON_HOST = "leave b_quant alone and apply the scales to C yourself"
-
-
-def sizes(type_: Type, shape: Shape) -> dict[str, int]:
-    """The bytes of A, B and C."""
-    m, k, n = shape
-    return {"A": nbytes(type_.a, m * k), "B": nbytes(type_.b, k * n), "C": nbytes(type_.c, m * n)}
 
 
 def check_info(info: Info, chip: Chip, version: Version | None) -> None:
@@ -55,7 +49,7 @@ def _check_shapes(info: Info, chip: Chip) -> None:
                 f"K must be a multiple of {tile.k} and N of {tile.n} for this type on an "
                 f"{chip.name}, not K={shape.k} and N={shape.n}; npumat.matmul pads for you"
             )
-        for name, size in sizes(TYPES[info.type], shape).items():
+        for name, size in TYPES[info.type].sizes(*shape).items():
             if size > MAX_BUFFER:
                 raise ValueError(f"{name} of shape {tuple(shape)} is not under 2 GiB")
     if any(later.k < first.k or later.n < first.n for first, later in pairwise(shapes)):

@@ -9,7 +9,7 @@ from npumat import UnsupportedError
 from rknpu._calls import NATIVE, Info, Shape
 from rknpu._chips import CHIPS, KNOWN_RUNTIME, TYPES
 from rknpu._objects.layouts import stored_b
-from rknpu._objects.rules import check_info, sizes
+from rknpu._objects.rules import check_info
 from tests.rknpu.board import observed
 
 
@@ -63,6 +63,6 @@ def test_whatever_the_rules_accept_worked():
     }
     for case, info in passed:
         assert (case["ret"], case.get("crash"), case.get("run", 0)) == (0, None, 0), case
-        assert sizes(TYPES[info.type], info.shapes[0]) == {x: case[x]["size"] for x in "ABC"}
+        assert TYPES[info.type].sizes(*info.shapes[0]) == {x: case[x]["size"] for x in "ABC"}
         if info.b_layout == NATIVE:
             assert tuple(case["B"]["dims"][2:]) == CHIPS[case["soc"]].tiles[info.type]
