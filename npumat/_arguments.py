@@ -1,4 +1,4 @@
-"""Takes a product's arguments from the caller, and parts their types from their values."""
+"""Takes a product's arguments from the caller, and separates their types from their values."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Options:
         return dict(zip(KEYWORDS, values, strict=True))
 
 
-_AUTO = "auto"
+_AUTO = "auto"  # the very string that the default arguments are
 _DEFAULTS = Options(OptionTypes(), NO_EPILOGUE)
 # Looking these up is quicker than making them, and quicker to compare in the plans' cache.
 _bias_type, _option_types = lru_cache(BiasType), lru_cache(OptionTypes)

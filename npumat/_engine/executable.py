@@ -23,9 +23,8 @@ class Executable:
 
     def __init__(self, signature: Signature, route: Route) -> None:
         self.route, self.mode = route, route.mode
-        self.encode_a = activation_encoder(
-            route, signature.given, signature.compute, signature.name, signature.long
-        )
+        given, compute = signature.given, signature.compute
+        self.encode_a = activation_encoder(route, given, compute, signature.name, signature.long)
         self.encode_b = encoder(route, "b")
         #: Routes with the same one hand B to the device in the same form.
         self.weight_form = repr((route.mode, route.b, route.run))
@@ -65,15 +64,11 @@ class Executable:
         return scaled(total, None, None, self._precise, bias)
 
     def _product(
-        self,
-        weight: DeviceWeight,
-        a_part: OperandPart,
-        b_part: OperandPart,
-        c: Array,
-        bias: Array | None,
+        self, weight: DeviceWeight, x: OperandPart, y: OperandPart, c: Array, bias: Array | None
     ) -> Array:
-        a, _, a_scales, a_offsets = a_part
-        b, _, b_scales, b_offsets = b_part
+        """The product of two parts. `c` takes that of their matrices."""
+        a, _, a_scales, a_offsets = x
+        b, _, b_scales, b_offsets = y
         weight.multiply(self.mode, a if c.ndim == 2 else broadcast(a, c.shape[:-2]), b, c)
         if a_offsets is not None or b_offsets is not None:
             totals = None if a_offsets is None else weight.totals(self.mode, b, a.shape[-1])

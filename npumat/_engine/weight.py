@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -55,11 +56,13 @@ class DeviceWeight:
     def check(self, executable: Executable) -> list[OperandPart]:
         """The parts, once the backend has agreed to take them."""
         parts, connection = self.parts(executable), self.connection
-        for matrix, *_ in parts if len(self.shape) == 2 and self.borrowed is not None else ():
-            connection.call(connection.backend.check, executable.mode, as_public(matrix).T)
+        if len(self.shape) == 2 and self.borrowed is not None:
+            for matrix, *_ in parts:
+                connection.call(connection.backend.check, executable.mode, as_public(matrix).T)
         return parts
 
     def check_batch(self, executable: Executable) -> None:
+        """AbsentError unless the device takes the batch whole."""
         small = executable.route.b == "same" or math.prod(self.shape) <= _LARGEST_CONVERTED_BATCH
         if not (small and self.connection.takes_batches(executable.mode)):
             raise AbsentError
@@ -94,8 +97,5 @@ class DeviceWeight:
 
 
 def _multiply_batch(backend: Backend, mode: Mode, a: Any, b: Any, out: Array) -> None:
-    weight = load(backend, mode, b, False)
-    try:
+    with closing(load(backend, mode, b, False)) as weight:
         weight.multiply(a, out)
-    finally:
-        weight.close()

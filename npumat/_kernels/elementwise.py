@@ -70,15 +70,8 @@ def rounded_to_odd(x: Array) -> Array:
 def _convert_new(x: Array, out: Array) -> bool | None:
     """As `_convert_in_c`, for an `out` from `empty_like`: the usual case needs few checks."""
     source, target, kernels = _kernel_name(x.dtype), _kernel_name(out.dtype), native("linear")
-    if (
-        source
-        and target
-        and kernels
-        and x.ndim == 2
-        and x.size
-        and x.flags.c_contiguous
-        and x.flags.aligned
-    ):
+    matrix = x.ndim == 2 and x.size and x.flags.c_contiguous and x.flags.aligned
+    if source and target and kernels and matrix:
         overflowed: bool = kernels.convert(source, x, target, out)
         return overflowed
     return None

@@ -35,25 +35,19 @@ def encoder(route: Route, side: Literal["a", "b"]) -> Encoder:
     """How `route` takes operand `side`."""
     mode = route.mode
     step, target = (route.a, mode.a) if side == "a" else (route.b, mode.b)
+    by_row = step == "codes" and target == "int8" and not route.run
 
     def as_codes(x: Any) -> list[OperandPart]:
-        int8 = direct and isinstance(x, QuantizedRows) and x.format == "int8"
-        if int8 and x.zero_points is None and x.length <= LONGEST_INT8_RUN:
-            return [
-                (
-                    x.data.view(_INT8),
-                    0,
-                    x.scales[..., 0].astype(_FLOAT32, "C", copy=side == "b"),
-                    None,
-                )
-            ]
+        int8 = by_row and isinstance(x, QuantizedRows) and x.format == "int8"
+        if int8 and x.zero_points is None and x.length <= LONGEST_INT8_RUN:  # as it is stored
+            scales = x.scales[..., 0].astype(_FLOAT32, "C", copy=side == "b")
+            return [(x.data.view(_INT8), 0, scales, None)]
         parts = _codes(x, target, _runs(x.shape[-1], route), scaled=step == "codes")
         if is_float(mode.c) and any(offsets is not None for *_, offsets in parts):
             # Taken off rounded sums, an offset would leave their error behind: zeros would not be.
             raise UnsupportedError(f"{mode} cannot apply the zero points of {side} exactly")
         return parts
 
-    direct = step == "codes" and target == "int8" and not route.run
     if step in AS_CODES or target == "int8":
         return as_codes
     if step == "same":
@@ -79,17 +73,15 @@ def activation_encoder(
         return encode
     if compute == "float16":
         return lambda x: encode(to_half(x, name))
+    narrow = not given.quantized and given.name != "float64"  # so every row has a float32 scale
+    one_part = narrow and route.mode.a == "int8" and not (long or route.run)
 
     def as_int8(x: Any) -> list[OperandPart]:
-        if direct and x.ndim == 2:
+        if one_part and x.ndim == 2:
             codes, scales = quantize_rows(x)
             return [(codes, 0, scales, None)]
         return encode(apply_compute(x, given, compute, name))
 
-    # The codes go to the device as they are, and no value is too small for a scale.
-    direct = route.mode.a == "int8" and not (
-        long or route.run or given.quantized or given.name == "float64"
-    )
     return as_int8
 
 
