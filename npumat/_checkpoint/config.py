@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -64,11 +65,9 @@ class _Section:
         return self.word(key, ("true", "false", "1", "0"), str(default)) in ("true", "1")
 
     def integer(self, key: str, value: Any) -> int:
-        try:
+        with suppress(TypeError, ValueError, OverflowError):
             if not isinstance(value, bool) and float(value).is_integer():
                 return int(float(value))
-        except (TypeError, ValueError, OverflowError):
-            pass
         raise ValueError(f"{self.path}: {key} must be an integer, not {brief(value)}")
 
     def bits(self, keys: tuple[str, ...], choices: tuple[int, ...]) -> int:

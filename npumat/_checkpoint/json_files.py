@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import reprlib
 import stat
@@ -65,7 +66,4 @@ def is_shape(value: Any) -> bool:
     """Whether NumPy can make an array of this shape, even if it is empty."""
     if not (isinstance(value, list) and len(value) <= 32 and all(map(is_count, value))):
         return False
-    size = 8
-    for length in value:
-        size *= max(length, 1)
-    return size < 2**63
+    return 8 * math.prod(max(length, 1) for length in value) < 2**63

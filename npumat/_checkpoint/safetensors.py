@@ -1,6 +1,6 @@
 """Reads safetensors: an 8-byte length, a JSON header, then the tensors' bytes.
 
-The safetensors package cannot give NumPy a mapped, BF16 or FP8 tensor, so we read the format here.
+The safetensors package (0.8) gives NumPy copies, not views of a mapped file, and fails on FP8.
 """
 
 from __future__ import annotations
@@ -22,8 +22,7 @@ from npumat._checkpoint.json_files import (
     parse_object,
 )
 from npumat._dtypes import Array, by_name
-from npumat._quant.packing import unpack_codes
-from npumat.backend import QuantizedRows
+from npumat._quant.packing import unpack
 
 #: Each type's dtype and bits. The order of the bits of the F6 types is not defined anywhere.
 TYPES: dict[str, tuple[str | None, int]] = {
@@ -82,9 +81,7 @@ class Tensor(NamedTuple):
             raise ValueError(f"{self.name} is {self.type}, whose packing safetensors leaves open")
         if self.type == "F4":
             pairs = raw.reshape(-1, math.gcd(raw.size, 4096))
-            raw = unpack_codes(
-                QuantizedRows("mxfp4_e2m1", pairs, pairs, None, 2 * pairs.shape[1], 32)
-            )
+            raw = unpack(pairs, "mxfp4_e2m1", 2 * pairs.shape[1])
             raw.flags.writeable = False
         return raw.view(by_name(dtype)).reshape(self.shape)
 

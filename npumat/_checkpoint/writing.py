@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from npumat._arrays import as_array
-from npumat._checkpoint import npumat_format
 from npumat._checkpoint.json_files import MOST_JSON_BYTES
+from npumat._checkpoint.npumat_format import Description, contents, describe, metadata
 from npumat._checkpoint.reading import as_path
 from npumat._checkpoint.safetensors import TYPE_NAMES, TYPES
 from npumat._dtypes import Array, name_of
@@ -44,7 +44,7 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
     entries, descriptions = _entries(tensors)
-    header: dict[str, Any] = {"__metadata__": npumat_format.metadata(descriptions)}
+    header: dict[str, Any] = {"__metadata__": metadata(descriptions)}
     header |= dict.fromkeys(entries)
     order = sorted(entries, key=lambda name: -TYPES[entries[name].type][1])  # keeps all aligned
     position = 0
@@ -64,9 +64,7 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
                 file.write(np.ascontiguousarray(array[block]).view(np.uint8).data)
 
 
-def _entries(
-    tensors: Mapping[str, Any],
-) -> tuple[dict[str, _Entry], dict[str, npumat_format.Description]]:
+def _entries(tensors: Mapping[str, Any]) -> tuple[dict[str, _Entry], dict[str, Description]]:
     entries: dict[str, _Entry] = {}
     owners = {"__metadata__": "the header"}
     descriptions = {}
@@ -76,11 +74,9 @@ def _entries(
         if name.encode(errors="replace").decode() != name:
             raise ValueError(f"the name {name!r} in tensors is not valid Unicode")
         if isinstance(value, QuantizedArray):
-            descriptions[name] = npumat_format.describe(value)
+            descriptions[name] = describe(value)
             found = {
-                name + p.suffix: _Entry(
-                    p.type, p.shape, partial(npumat_format.contents, value, role, p)
-                )
+                name + p.suffix: _Entry(p.type, p.shape, partial(contents, value, role, p))
                 for role, p in descriptions[name].parts().items()
             }
         else:

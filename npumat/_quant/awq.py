@@ -7,15 +7,8 @@ from typing import Any
 import numpy as np
 
 from npumat._dtypes import Array
-from npumat._quant.int32_packing import (
-    as_stored_scales,
-    as_words,
-    check_matrix,
-    check_shape,
-    codes_to_words,
-    transposed,
-)
-from npumat._quant.packing import empty_data, row_blocks, unpack_codes
+from npumat._quant.int32_packing import as_qweight_tensors, check_shape, codes_to_words, transposed
+from npumat._quant.packing import empty_data, row_blocks, unpack
 from npumat.backend import QuantizedRows
 
 #: The column that each nibble of a word holds.
@@ -25,9 +18,7 @@ _EIGHTS = np.uint32(0x88888888)
 
 
 def read_awq(qweight: Any, qzeros: Any, scales: Any) -> QuantizedRows:
-    qweight, qzeros = as_words(qweight, "qweight"), as_words(qzeros, "qzeros")
-    scales = as_stored_scales(scales, "scales")
-    check_matrix(scales, "scales")
+    qweight, qzeros, scales = as_qweight_tensors(qweight, qzeros, scales)
     *leading, k, words = qweight.shape
     groups = scales.shape[-2]
     why = f"qweight has shape {qweight.shape}, and N is 8 times its last axis"
@@ -37,11 +28,8 @@ def read_awq(qweight: Any, qzeros: Any, scales: Any) -> QuantizedRows:
         raise ValueError(
             f"qweight has K = {k}, which the {groups} groups of scales and qzeros do not divide"
         )
-    zeros = _by_column(qzeros)
-    zero_points = unpack_codes(QuantizedRows("int4", zeros, zeros, None, groups, groups))
-    return QuantizedRows(
-        "int4", _by_column(qweight), transposed(scales), zero_points, k, k // groups
-    )
+    data, zero_points = _by_column(qweight), unpack(_by_column(qzeros), "int4", groups)
+    return QuantizedRows("int4", data, transposed(scales), zero_points, k, k // groups)
 
 
 def _by_column(words: Array) -> Array:
@@ -75,7 +63,7 @@ def write_awq(rows: QuantizedRows) -> tuple[Array, Array, Array]:
     eights = rows.data.reshape(*leading, n // 8, 8, -1)
     for block in row_blocks((*leading, n // 8, 8 * k)):
         part = eights[block]
-        codes = unpack_codes(rows._replace(data=part.reshape(*part.shape[:-3], -1, part.shape[-1])))
+        codes = unpack(part.reshape(*part.shape[:-3], -1, part.shape[-1]), "int4", k)
         qweight.swapaxes(-1, -2)[block] = _to_words(codes).swapaxes(-1, -2)
     zero_points = rows.zero_points
     if zero_points is None:

@@ -71,7 +71,7 @@ def as_scales(x: Any, name: str) -> Array:
     return narrow
 
 
-def narrowed(x: Array, name: str) -> Array:
+def narrowed(x: Array, name: str = "x") -> Array:
     """`x` as float32, which must have the range for it."""
     with np.errstate(all="ignore"):
         narrow = x.astype(np.float32, order="C")
@@ -145,11 +145,8 @@ def check_rows(rows: QuantizedRows, family: str) -> None:
 
 def _check_part(x: Any, name: str, types: tuple[str, ...], shape: tuple[int, ...]) -> None:
     expect(x, np.ndarray, name)
-    if (
-        name_of(x.dtype) not in types
-        or x.shape != shape
-        or not (x.dtype.isnative and x.flags.aligned)
-    ):
+    readable = x.dtype.isnative and x.flags.aligned
+    if not (name_of(x.dtype) in types and x.shape == shape and readable):
         raise ValueError(
             f"{name} must be aligned {' or '.join(types)} of shape {shape}, "
             f"not {x.dtype} of shape {x.shape}"

@@ -59,16 +59,12 @@ def encode_affine(
     return rows
 
 
-def _narrowed(x: Array) -> Array:
-    return narrowed(x, "x")
-
-
 def _extremes(x: Array, group_size: int | None) -> tuple[Array, Array]:
     """For each group, [..., groups]: how far it reaches below zero, and how far above."""
     length, kernels = x.shape[-1], native("quant")
     below, above = np.zeros((2, *x.shape[:-1], group_count(length, group_size)), np.float32)
     size = min(group_size or length, length)
-    for block, values in float_matrices(x, _narrowed, for_c=kernels is not None):
+    for block, values in float_matrices(x, narrowed, for_c=kernels is not None):
         lows, highs = as_matrix(below[block]), as_matrix(above[block])
         if kernels is not None:
             kernels.extremes(name_of(values.dtype), values, size, highs, lows)
@@ -123,7 +119,7 @@ def _fill(rows: QuantizedRows, x: Array) -> None:
     kernels = native("quant")
     if not rows.scales.ndim:
         rows = each_group(rows, lambda value: np.broadcast_to(value, (*x.shape[:-1], 1)))
-    for block, values in float_matrices(x, _narrowed, for_c=kernels is not None):
+    for block, values in float_matrices(x, narrowed, for_c=kernels is not None):
         part = flattened(rows.select(block))
         if kernels is None:
             pack_into(part.data, _codes(values, part), rows.format)

@@ -44,7 +44,7 @@ def _carry(element: Element, scale_mode: str) -> int:
 
 def _narrowed(x: Array) -> Array:
     """float32 that rounds to the element that is nearest to `x` itself."""
-    narrowed(x, "x")  # refuses what is out of range
+    narrowed(x)  # refuses what is out of range
     with np.errstate(all="ignore"):
         return rounded_to_odd(x)
 

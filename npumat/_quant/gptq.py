@@ -10,9 +10,7 @@ from npumat._arrays import as_integer
 from npumat._quant.formats import group_count
 from npumat._quant.int32_packing import (
     PER_WORD,
-    as_stored_scales,
-    as_words,
-    check_matrix,
+    as_qweight_tensors,
     check_shape,
     format_of,
     in_groups,
@@ -31,9 +29,7 @@ def read_gptq(
     format = format_of(bits)
     if as_integer(version, "version") not in (1, 2):
         raise ValueError(f"version must be 1 (gptq) or 2 (gptq_v2), not {version}")
-    qweight, qzeros = as_words(qweight, "qweight"), as_words(qzeros, "qzeros")
-    scales = as_stored_scales(scales, "scales")
-    check_matrix(scales, "scales")
+    qweight, qzeros, scales = as_qweight_tensors(qweight, qzeros, scales)
     *leading, words, n = qweight.shape
     k, groups = words * PER_WORD[format], scales.shape[-2]
     check_shape(scales, "scales", (*leading, groups, n), f"qweight has shape {qweight.shape}")

@@ -10,7 +10,7 @@ from npumat._arrays import as_array, as_integer
 from npumat._dtypes import Array, name_of
 from npumat._quant.checks import as_integers, as_scales, check_group_size, is_untyped
 from npumat._quant.formats import SCALE_TYPES, group_count, row_bytes
-from npumat._quant.packing import each_group, empty_data, pack_codes, row_blocks, unpack_codes
+from npumat._quant.packing import each_group, empty_data, pack_codes, row_blocks, unpack
 from npumat.backend import QuantizedRows
 
 #: XOR with this turns a byte of offset codes into two's complement, and back.
@@ -40,6 +40,14 @@ def as_stored_scales(x: Any, name: str) -> Array:
     if name_of(array.dtype) not in SCALE_TYPES:
         raise TypeError(f"{name} must be float16, bfloat16 or float32, not {array.dtype}")
     return array
+
+
+def as_qweight_tensors(qweight: Any, qzeros: Any, scales: Any) -> tuple[Array, Array, Array]:
+    """The three matrices of an AWQ or GPTQ layer, with their types checked."""
+    qweight, qzeros = as_words(qweight, "qweight"), as_words(qzeros, "qzeros")
+    scales = as_stored_scales(scales, "scales")
+    check_matrix(scales, "scales")
+    return qweight, qzeros, scales
 
 
 def check_matrix(x: Array, name: str) -> None:
@@ -74,8 +82,7 @@ def data_to_words(data: Array, format: str, length: int) -> Array:
 
 def words_to_codes(words: Array, format: str, length: int) -> Array:
     """Words [..., n] as signed codes [..., length]."""
-    data = words_to_data(words, format, length)
-    return unpack_codes(QuantizedRows(format, data, data, None, length, length))
+    return unpack(words_to_data(words, format, length), format, length)
 
 
 def codes_to_words(codes: Array, format: str) -> Array:

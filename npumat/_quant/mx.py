@@ -14,8 +14,6 @@ from npumat._quant.formats import BLOCK, MX_FORMATS, check_choice
 from npumat._quant.packing import pack_codes
 from npumat.backend import QuantizedRows
 
-_E8M0 = "float8_e8m0fnu"
-
 
 class MXArray(QuantizedArray):
     """Codes with one E8M0 scale for each 32 along `axis`, the axis that a product sums over.
@@ -71,7 +69,7 @@ def check_mx_axis(axis: Any, ndim: int, name: str) -> int:
 
 
 def _as_scale_bytes(scales: Any) -> Array:
-    return _as_bits(scales, "scales", _E8M0, 8, "E8M0")
+    return _as_bits(scales, "scales", "float8_e8m0fnu", 8, "E8M0")
 
 
 def _as_bits(x: Any, name: str, dtype: str, bits: int, purpose: str) -> Array:
