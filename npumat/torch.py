@@ -86,9 +86,8 @@ def offload(
     }
     made: dict[torch.nn.Module, Linear] = {}
     try:
-        for module in chosen.values():
-            if module not in made:
-                made[module] = Linear(module, device=device, compute=compute)
+        for module in dict.fromkeys(chosen.values()):  # a shared layer is prepared once
+            made[module] = Linear(module, device=device, compute=compute)
     except BaseException:
         for layer in made.values():
             layer.prepared.close()

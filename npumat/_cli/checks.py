@@ -81,13 +81,14 @@ def _check_mode(guard: Guard, mode: Mode) -> Result:
         return first_use.multiply(guard, mode, _exactly(a, mode.a), _exactly(b, mode.b))
 
     rng = np.random.default_rng(0)
-    a, b = rng.standard_normal((4, 4096)), rng.standard_normal((4096, 32))
-    a, b = _exactly(a, mode.a).astype(np.float64), _exactly(b, mode.b).astype(np.float64)
+    a = _exactly(rng.standard_normal((4, 4096)), mode.a)
+    b = _exactly(rng.standard_normal((4096, 32)), mode.b)
     c = multiply(a, b)
     try:
-        assert_product(c, _exactly(a, mode.a), _exactly(b, mode.b))
+        assert_product(c, a, b)
     except AssertionError as error:
         return {"status": "wrong", "detail": f"on fractions, {error}"}
+    a, b = a.astype(np.float64), b.astype(np.float64)
     measured = {
         "subnormals": _subnormals(multiply, mode.a),
         "rounding": _rounding(multiply),

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import shutil
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 Facts = dict[str, Any]
-Rows = Iterator[tuple[str, str]]
+Rows = Iterable[tuple[str, str]]
 
 _WORDS = {True: "yes", False: "no", None: "unknown"}
 _SOURCES = {
@@ -28,7 +28,7 @@ def render(report: Facts) -> str:
         blocks.append(_block(title, _device_rows(facts)))
     for finding in report["unavailable"]:
         rows = [("", finding["reason"]), *_log_rows(finding)]
-        blocks.append(_block(f"{finding['backend']}: unavailable", iter(rows)))
+        blocks.append(_block(f"{finding['backend']}: unavailable", rows))
     if "requirements" in report:
         blocks.append(_verdict(**report["requirements"]))
     return "\n\n".join(blocks)

@@ -12,6 +12,7 @@ import npumat
 from npumat._cli import child
 
 HELP = "Check every mode of a device against NumPy, and measure its arithmetic."
+_MEASURED = "subnormals {subnormals}, {rounding}, error {summation_error} x 2^-24"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -91,15 +92,7 @@ def _table(device: dict[str, Any]) -> str:
     width = max((len(check["check"]) for check in device["checks"]), default=0)
     for check in device["checks"]:
         verdict = "pass" if check["status"] == "pass" else "FAIL"
-        detail = check.get("detail") or _measurements(check.get("measured"))
+        measured = _MEASURED.format(**check["measured"]) if "measured" in check else ""
+        detail = check.get("detail") or measured
         lines.append(f"  {verdict}  {check['check']:{width}}  {detail}".rstrip())
     return "\n".join(lines)
-
-
-def _measurements(measured: dict[str, Any] | None) -> str:
-    if measured is None:
-        return ""
-    return (
-        f"subnormals {measured['subnormals']}, {measured['rounding']}, "
-        f"error {measured['summation_error']} x 2^-24"
-    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -75,9 +76,6 @@ def _best(call: Callable[[], object], device: npumat.Device | None) -> tuple[flo
 
 def break_even(rows: Sequence[Row]) -> int | None:
     """The smallest size from which the device is ahead at every size measured."""
-    size = None
-    for row in sorted(rows, key=lambda row: -row["k"]):
-        if row["speedup"] <= 1:
-            break
-        size = row["k"]
-    return size
+    largest_first = sorted(rows, key=lambda row: -row["k"])
+    ahead = takewhile(lambda row: row["speedup"] > 1, largest_first)
+    return min((row["k"] for row in ahead), default=None)
