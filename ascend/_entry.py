@@ -29,21 +29,21 @@ def open_backend(target: str | None, *, library: Library | None = None, **option
     lib = library or load()
     with NoFork():
         from ascend._backend import AscendBackend
-    with _as_absence():
+    with _errors_as_unavailable():
         _, chip, facts = _identify(lib)
         _require_operators(lib, chip)
         return AscendBackend(lib, chip, int(target or 0), facts, memory_limit)
 
 
 def survey(library: Library | None = None) -> list[dict[str, Any]]:
-    """Takes no hold on any card."""
-    with _as_absence():
+    """Describe every card, without opening any."""
+    with _errors_as_unavailable():
         count, _, facts = _identify(library or load())
     return [{"device": f"ascend:{index}", "backend": "ascend", **facts} for index in range(count)]
 
 
 @contextmanager
-def _as_absence() -> Iterator[None]:
+def _errors_as_unavailable() -> Iterator[None]:
     try:
         yield
     except DeviceError as error:

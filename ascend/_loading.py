@@ -70,7 +70,7 @@ def _found_but_broken(name: str, error: OSError) -> bool:
 
 
 def _is_stub(path: str) -> bool:
-    """Told by its folder, because a stub prints to stdout when it is called."""
+    """Decided from the folder's name, because calling a stub prints to stdout."""
     folders = Path(path).parent.parts[-3:]
     return "lib64" not in folders[-1:] and not {"devlib", "stub"}.isdisjoint(folders)
 

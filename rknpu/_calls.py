@@ -91,8 +91,8 @@ class Calls:
     def window(self, user: Handle[int], buffer: Handle[Any], offset: int, size: int) -> Handle[Any]:
         """Part of a buffer, for context `user` to bind. It costs no file descriptor.
 
-        A context remembers what it has bound by address. Only destroying a window through that
-        same context makes it forget, so nothing else may be bound.
+        A context caches its bindings by address, and drops one only when the memory is destroyed
+        through that same context. So contexts bind only their own windows, never whole buffers.
         """
         with buffer.borrow() as memory:
             place = memory.fd, memory.virt_addr, size, offset

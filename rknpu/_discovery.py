@@ -38,7 +38,7 @@ def connect(library: Library | None, chip: str | None, iommu_domain: int) -> Con
     calls = Calls(library or load(), domain)
     if asked is None and os.environ.get("NPUMAT_RKNN_CHIP"):
         asked = _chip(os.environ["NPUMAT_RKNN_CHIP"], "NPUMAT_RKNN_CHIP")
-    if library is None and (danger := _system.endangered_node()):
+    if library is None and (danger := _system.node_deletion_risk()):
         raise UnavailableError(danger)
     owner, attrs = _first_context(calls)
     with on_error(owner.close):
@@ -79,7 +79,7 @@ def _versions(calls: Calls, context: int) -> tuple[str, str]:
 
 
 def _identify(calls: Calls, tile: Tile, asked: Chip | None, version: Version | None) -> Chip:
-    """The library asks the driver, so its float16 tile outranks any name."""
+    """Identify the chip by its float16 tile, which comes from the driver. Names break ties."""
     possible = [chip for chip in CHIPS.values() if chip.tiles[1] == tile]
     if not possible:
         raise UnavailableError(f"librknnrt reports an unknown NPU, with {tile.n}x{tile.k} tiles")
@@ -96,7 +96,7 @@ def _identify(calls: Calls, tile: Tile, asked: Chip | None, version: Version | N
 
 
 def _is_rk3588(calls: Calls, asked: Chip | None, version: Version | None) -> bool:
-    """Tells it from an RK3576. A refusal prints an error, so ask for the likelier one's type."""
+    """Try a type that only the RK3588 or the RK3576 has: the likelier, since refusals print."""
     if version is not None and version < (2, 0, 0):  # older than the RK3576
         return True
     if CHIPS["rk3576"] in ([asked] if asked else map(chip_named, _system.socs())):

@@ -1,4 +1,4 @@
-"""Who may be inside librknnrt at one time."""
+"""Serialises the librknnrt calls that create or destroy things."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ def spare_fds() -> int:
     return limit - limit // 8 - used
 
 
-def endangered_node() -> str | None:
+def node_deletion_risk() -> str | None:
     """Why the library must not be called: as root it deletes card nodes that it cannot open."""
     if not socs() or os.geteuid() != 0 or _usable(ROOT / "dev/rknpu"):
         return None

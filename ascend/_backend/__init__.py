@@ -30,7 +30,7 @@ class AscendBackend(Backend):
             context = undo.enter_context(Context(lib, index, memory_limit=memory_limit))
             with context.current():
                 saturates = not chip.infinities or _saturation_is_on(lib)
-                # Saturation is checked for in floats, and the host does not decode MX operands.
+                # Saturation is detected on the host, in floats, so it rules out MX operands.
                 self._modes = modes_of(
                     chip._replace(mx=chip.mx and not saturates), partial(hasattr, lib)
                 )

@@ -1,4 +1,4 @@
-"""The backend's side of one card: a stream, reused staging memory, and the copies to and fro."""
+"""The backend's side of one card: a stream, reused staging memory, and host transfers."""
 
 from __future__ import annotations
 
@@ -39,18 +39,18 @@ class Card:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Surrounds every entry into the backend."""
+        """Make the context current for one operation, and then free oversized staging memory."""
         with self.context.current():
             try:
                 yield
             finally:
                 staged = sum(held.nbytes for held in self._staging.values())
-                crowded = self._session.memory_limit is not None and staged > self._block
-                self._trim(above=0 if crowded else CACHED_BYTES)
+                over_budget = self._session.memory_limit is not None and staged > self._block
+                self._trim(above=0 if over_budget else CACHED_BYTES)
 
     def blocks(self, start: int, stop: int, row_bytes: int) -> Iterator[slice]:
-        """Runs of rows that fit the staging memory."""
-        return runs(start, stop, max(self._block // row_bytes, 1))
+        """Slices of rows that fit the staging memory."""
+        return slices(start, stop, max(self._block // row_bytes, 1))
 
     def place(
         self, owner: ExitStack, array: Array, shape: Sequence[int] = (), dtype: str = ""
@@ -75,7 +75,7 @@ class Card:
 
     def run(self, operation: str, *arguments: Any) -> None:
         with self.timing("run_seconds"), Executor(self.context, operation, *arguments) as executor:
-            self.stream._launch(executor)  # our group lists need no reading back
+            self.stream._launch(executor)  # skips checking the group list, which we made
             self.stream.synchronize()
 
     def fetch(self, tensor: Tensor, out: Array) -> None:
@@ -130,5 +130,5 @@ class Card:
                 freeing.enter_context(self._staging.pop(slot))
 
 
-def runs(start: int, stop: int, step: int) -> Iterator[slice]:
+def slices(start: int, stop: int, step: int) -> Iterator[slice]:
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import numpy as np
 
-from ascend._backend.card import Card, runs
+from ascend._backend.card import Card, slices
 from ascend._backend.weights import OnCard
 from ascend._objects.memory import Tensor
 from npumat._dtypes import Array, name_of
@@ -42,7 +42,7 @@ class CardExperts(OnCard, Experts):
         super().__init__(card)
         self._operation = operation
         self._shape = w.shape
-        self._w = [(group, self._place(w[group])) for group in runs(0, len(w), MOST_GROUPS)]
+        self._w = [(group, self._place(w[group])) for group in slices(0, len(w), MOST_GROUPS)]
 
     def multiply(self, x: Array, offsets: Array) -> Array:
         return self.by_rows(x, offsets, forward=True)

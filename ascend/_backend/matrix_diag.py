@@ -16,7 +16,7 @@ from npumat._dtypes import Array, by_name
 from npumat._ffi.library import Library, MissingSymbolError
 
 # The operator only moves elements, so any type of the right size carries the bits: bfloat16 too.
-_CARRIERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+_CARD_TYPES = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 _FUNCTIONS = ("aclCreateTensorDesc", "aclopCreateAttr", "aclopCompileAndExecute")
 _MOST_ELEMENTS = 2**31 - 1  # the kernel counts a matrix's elements in int32, and divides by that
 
@@ -27,18 +27,18 @@ def matrix_diag(
     _check(card, x, shape)
     if x.size == 0 or 0 in shape:
         return np.full((len(x), *shape), padding, x.dtype)
-    carrier = by_name(_CARRIERS[x.dtype.itemsize])
-    bits = np.ascontiguousarray(x[:, 0] if k[0] == k[1] else x).view(carrier)
-    out = np.empty((len(x), *shape), carrier)
+    card_type = by_name(_CARD_TYPES[x.dtype.itemsize])
+    bits = np.ascontiguousarray(x[:, 0] if k[0] == k[1] else x).view(card_type)
+    out = np.empty((len(x), *shape), card_type)
     sizes = {"k": k, "num_rows": shape[0], "num_cols": shape[1]}
     constants = {name: np.array(value, np.int32) for name, value in sizes.items()}
     # aclop forbids one stream in several threads, so each call has its own.
     with card.working(), Stream(card.context) as stream:
         settings = [(card.stage(name, value), value) for name, value in constants.items()]
-        fill = card.stage("other", padding.reshape(1).view(carrier).reshape(()))
+        fill = card.stage("other", padding.reshape(1).view(card_type).reshape(()))
         for batch in card.blocks(0, len(x), bits[0].nbytes + out[0].nbytes):
             inputs = [(card.stage("a", bits[batch]), None), *settings, (fill, None)]
-            y = card.result(out[batch].shape, carrier)
+            y = card.result(out[batch].shape, card_type)
             with card.timing("run_seconds"):
                 _execute(card.lib, stream, inputs, y, align)
             card.fetch(y, out[batch])
@@ -48,7 +48,7 @@ def matrix_diag(
 def _check(card: Card, x: Array, shape: tuple[int, int]) -> None:
     if not card.chip.matrix_diag:
         raise UnsupportedError(f"CANN offers no call to MatrixDiagV3 on the {card.chip.product}")
-    if x.dtype.itemsize not in _CARRIERS or x.dtype.hasobject:
+    if x.dtype.itemsize not in _CARD_TYPES or x.dtype.hasobject:
         raise UnsupportedError(f"it has no matrix_diag in {x.dtype}")
     if max(shape[0] * shape[1], x.shape[1] * x.shape[2]) > _MOST_ELEMENTS:
         raise UnsupportedError(f"its matrix_diag takes up to {_MOST_ELEMENTS} elements a matrix")

@@ -127,7 +127,7 @@ def _transposed_nibbles(packed: Array) -> Array:
 class MXWeight(CardWeight):
     """aclnnQuantMatmulV5 on [M,K] and [N,K], with K padded to 64: the form that all versions take.
 
-    What the card makes of a NaN scale is not documented, so it never sees one.
+    CANN does not document NaN scales, so they are sent as zeros and the host writes the NaNs.
     """
 
     def _load(self, b: Any) -> None:

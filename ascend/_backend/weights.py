@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ascend._backend.card import Card, runs
+from ascend._backend.card import Card, slices
 from ascend._objects.memory import Tensor
 from npumat._dtypes import Array, by_name
 from npumat._ffi.owners import on_error
@@ -62,25 +62,25 @@ class CardWeight(OnCard, Weight):
         return list(self._card.blocks(0, rows, 4 * sum(self._shape)))
 
     def _tiles(self, length: int) -> list[slice]:
-        """K or N, in runs that a quantised product can take."""
+        """K or N, in slices that are short enough for a quantised product."""
         longest = self._card.chip.longest
-        return list(runs(0, length, length if length <= longest else longest // 64 * 64))
+        return list(slices(0, length, length if length <= longest else longest // 64 * 64))
 
 
 class FloatWeight(CardWeight):
     """aclnnMm. Where its sums of 16-bit operands would be rounded, the operands are widened."""
 
     def _load(self, b: Array) -> None:
-        self._carrier = by_name(self._mode.b if self._card.chip.wide_sums else self._mode.c)
+        self._card_type = by_name(self._mode.b if self._card.chip.wide_sums else self._mode.c)
         if _by_columns(b):
-            self._b = self._place(convert(b.T, self._carrier)).mT
+            self._b = self._place(convert(b.T, self._card_type)).mT
         else:
-            self._b = self._place(convert(b, self._carrier))
+            self._b = self._place(convert(b, self._card_type))
 
     def _multiply(self, a: Array, out: Array) -> None:
         card = self._card
         for rows in self._blocks(len(a)):
-            x = card.stage("a", convert(a[rows], self._carrier))
+            x = card.stage("a", convert(a[rows], self._card_type))
             y = card.result(out[rows].shape, out.dtype)
             card.run(self._operation, x, self._b, y, card.lib.KEEP_DTYPE)
             card.fetch(y, out[rows])
@@ -93,7 +93,7 @@ class Int8Weight(CardWeight):
     """aclnnQuantMatmulV5 or V4, with int32 output."""
 
     def _load(self, b: Array) -> None:
-        # Told by a flag, on contiguous tensors: CANN misreads the strides of one-column views.
+        # Transposition is passed as a flag, since CANN misreads the strides of one-column views.
         self._transposed = _by_columns(b)
         self._depths, self._widths = map(self._tiles, b.shape)
         self._unused_scale = self._place(np.ones(1, np.float32))

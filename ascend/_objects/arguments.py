@@ -34,7 +34,7 @@ def parameters(operation: str) -> tuple[str, ...]:
 
 
 class Arguments:
-    """Makes C arguments, which `owned` destroys. Operations alter them, so none is used twice."""
+    """Makes C arguments, which `owned` destroys. Operations modify them, so none is reused."""
 
     def __init__(self, session: Session, owned: ExitStack) -> None:
         self._session = session
@@ -68,7 +68,7 @@ class Arguments:
         return value.encode()
 
     def group_list(self, given: Mapping[str, Any]) -> GroupList | None:
-        """That of a grouped operation, after `convert`. CANN itself refuses the odd cases."""
+        """A grouped operation's list, after `convert`. None if absent, or if CANN refuses it."""
         groups = given.get("groupList") or given.get("groupListOptional")
         if groups is None or len(groups.shape) != 1 or groups.dtype != np.int64:
             return None
@@ -98,13 +98,13 @@ class Arguments:
         return description
 
     def _tensor_list(self, name: str, tensors: Any) -> Any:
-        with ExitStack() as loose:
+        with ExitStack() as undo:
             members = []
             for tensor in _list(name, tensors):
                 members.append(make(self._lib, "aclCreateTensor", *self._describe(name, tensor)))
-                loose.callback(call, self._lib, "aclDestroyTensor", members[-1])
+                undo.callback(call, self._lib, "aclDestroyTensor", members[-1])
             pointer = self._own("TensorList", members, len(members))
-            loose.pop_all()  # the list destroys its members
+            undo.pop_all()  # the list destroys its members
         return pointer
 
 
@@ -125,7 +125,7 @@ def _integer(lib: Library, name: str, kind: Any, value: Any) -> int:
 
 
 class GroupList(NamedTuple):
-    """It lies on the card, where CANN trusts it and would run off the tensors."""
+    """Group sizes or ends in card memory. CANN does not check them, and would overrun tensors."""
 
     pointer: Any
     length: int
@@ -133,7 +133,7 @@ class GroupList(NamedTuple):
     rows: int
 
     def check(self, session: Session) -> None:
-        session.settle()
+        session.synchronize()
         lib, values = session.lib, np.empty(self.length, np.int64)
         host, size = lib.ffi.from_buffer(values), values.nbytes
         call(lib, "aclrtMemcpy", host, size, self.pointer, size, lib.ACL_MEMCPY_DEVICE_TO_HOST)

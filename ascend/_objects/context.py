@@ -1,4 +1,4 @@
-"""A hold on one card, which leaves other users of CANN in the process undisturbed."""
+"""A reference to one card's default context, shared with other users of CANN in the process."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Context(Owner):
         if device >= count:
             raise UnavailableError(f"there is no Ascend device {device}; CANN sees {count}")
         self._handle = Handle(
-            "Ascend context", partial(_acquire, lib, device, memory_limit), _relinquish
+            "Ascend context", partial(_acquire_device, lib, device, memory_limit), _release_device
         )
         self._session: Session = self._handle.value
 
@@ -73,12 +73,12 @@ class Session:
 
     @contextmanager
     def current(self, *, retry: bool = False) -> Iterator[None]:
-        """With `retry` a failed switch is tried twice: when freeing, no caller could try again."""
+        """Make the context current. `retry` repeats a failed switch, since a release runs once."""
         outer = getattr(_thread, "session", None)
         if outer is self:
             yield
             return
-        previous = _twice(self._switch) if retry else self._switch()
+        previous = _retry_once(self._switch) if retry else self._switch()
         _thread.session = self
         try:
             yield
@@ -100,7 +100,7 @@ class Session:
         context: Context,
         nbytes: int = 0,
     ) -> Handle[T]:
-        """A counted handle that is made and freed in this context, on whichever thread."""
+        """A handle that counts towards the totals, and is made and freed in this context."""
 
         def counted_create() -> T:
             self.nbytes += nbytes  # first, so that two threads cannot both take the last bytes
@@ -136,17 +136,17 @@ class Session:
                 f"({used} are in use); close a prepared weight, or raise the limit"
             )
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Wait for all launched work: aclrtMemcpy and aclrtMemset do not."""
         for queue in tuple(self.busy):
-            queue.settle()
+            queue.wait_if_busy()
 
 
 class OverLimitError(UnsupportedError):
     """An allocation would pass `memory_limit`."""
 
 
-def _acquire(lib: Library, device: int, memory_limit: int | None) -> Session:
+def _acquire_device(lib: Library, device: int, memory_limit: int | None) -> Session:
     # A private context would not do: CANN cannot take a context away from a thread that had none,
     # and torch_npu adopts whichever it finds there.
     previous = _thread_context(lib)
@@ -160,11 +160,12 @@ def _acquire(lib: Library, device: int, memory_limit: int | None) -> Session:
     return Session(lib, device, context, memory_limit)
 
 
-def _relinquish(session: Session) -> None:
-    if "torch_npu" in sys.modules:  # it may use our hold without a count of its own; exit frees it
+def _release_device(session: Session) -> None:
+    # torch_npu may use the device without a reference of its own, so leave ours until exit.
+    if "torch_npu" in sys.modules:
         return
     lib = session.lib
-    previous = _twice(partial(_thread_context, lib))
+    previous = _retry_once(partial(_thread_context, lib))
     try:
         call(lib, "aclrtResetDevice", session.device)
     finally:
@@ -183,15 +184,15 @@ def _thread_context(lib: Library) -> Any:
 
 
 def _restore(lib: Library, previous: Any, ours: Any) -> None:
-    """Never raises: no result depends on it, and the caller may hold a handle with no owner yet."""
+    """Give the thread its previous context back. Raising would leak a handle just created."""
     if previous and previous != ours:
         try:
-            _twice(partial(call, lib, "aclrtSetCurrentContext", previous))
+            _retry_once(partial(call, lib, "aclrtSetCurrentContext", previous))
         except DeviceError as error:
             log("warning", "the thread's context was not restored: %s", error)
 
 
-def _twice(attempt: Callable[[], T]) -> T:
+def _retry_once(attempt: Callable[[], T]) -> T:
     try:
         return attempt()
     except DeviceError:

@@ -16,7 +16,7 @@ from npumat._ffi.library import Library
 from npumat._ffi.owners import Owner
 
 _WORKS_IN_FIRST_PHASE = "aclnnConvertWeightToINT4Pack"
-# `latest` is the `unlaunched` list of the plan that this thread has only just made.
+# `latest` identifies this thread's most recent plan, by its `unlaunched` list, until a launch.
 _thread = threading.local()
 
 
@@ -70,7 +70,7 @@ def _plan(session: Session, operation: str, given: dict[str, Any]) -> Plan:
     kinds = lib.ffi.typeof(getattr(lib, function)).args[:-2]
     size, executor = lib.ffi.new("uint64_t *"), lib.ffi.new("aclOpExecutor **")
     if operation == _WORKS_IN_FIRST_PHASE:
-        session.settle()
+        session.synchronize()
     with ExitStack() as owned:
         arguments = Arguments(session, owned)
         values = list(map(arguments.convert, given, kinds, given.values()))
@@ -86,8 +86,8 @@ def _discard(lib: Library, plan: Plan) -> None:
     with plan.arguments.owned:
         is_latest = getattr(_thread, "latest", None) is plan.unlaunched
         if plan.unlaunched and (executor := plan.take()):
-            # Destroying is documented for repeatable executors, and deletes the others too.
-            # Making one repeatable reads what the thread's latest first phase left behind.
+            # CANN documents destroying only repeatable executors, though it frees others too.
+            # Making one repeatable uses thread-local state, so it is safe only for the latest.
             if is_latest:
                 with suppress(DeviceError):
                     call(lib, "aclSetAclOpExecutorRepeatable", executor)

@@ -72,7 +72,7 @@ class Buffer(Owner):
 
     def clear(self) -> None:
         """Set every byte to zero."""
-        with self._idle() as (lib, pointer):
+        with self._synchronized() as (lib, pointer):
             if self._nbytes:
                 call(lib, "aclrtMemset", pointer, self._nbytes, 0, self._nbytes)
 
@@ -82,16 +82,16 @@ class Buffer(Owner):
         count = array.nbytes
         if count > self._nbytes:
             raise ValueError(f"the array has {count} bytes, but the buffer only {self._nbytes}")
-        with self._idle() as (lib, card):
+        with self._synchronized() as (lib, card):
             if count:
                 host = lib.ffi.from_buffer(array.reshape(-1).view(np.uint8))
                 target, source = (host, card) if kind.endswith("HOST") else (card, host)
                 call(lib, "aclrtMemcpy", target, count, source, count, getattr(lib, kind))
 
     @contextmanager
-    def _idle(self) -> Iterator[tuple[Library, Any]]:
+    def _synchronized(self) -> Iterator[tuple[Library, Any]]:
         with self._handle.borrow() as pointer, self._session.current():
-            self._session.settle()
+            self._session.synchronize()
             yield self._session.lib, pointer
 
 

@@ -54,8 +54,8 @@ class Stream(Owner):
         with self._handle.borrow() as queue, self._session.current():
             with executor._handle.borrow() as plan:
                 for other in tuple(self._session.busy):
-                    if other is not queue and other.races_with(plan.arguments):
-                        other.settle()
+                    if other is not queue and other.conflicts_with(plan.arguments):
+                        other.wait_if_busy()
             queue.launch(self._context, executor)
 
     def synchronize(self) -> None:
@@ -80,7 +80,7 @@ class Queue:
         self._used: set[Any] = set()
         self._written: set[Any] = set()
 
-    def races_with(self, arguments: Arguments) -> bool:
+    def conflicts_with(self, arguments: Arguments) -> bool:
         return not (
             self._written.isdisjoint(arguments.used) and self._used.isdisjoint(arguments.written)
         )
@@ -92,7 +92,8 @@ class Queue:
                 plan = needed.enter_context(executor._handle.borrow())
                 size, workspace = plan.workspace_size, lib.ffi.NULL
                 if size:
-                    workspace = needed.enter_context(self._room(context, size)._handle.borrow())
+                    buffer = self._workspace_for(context, size)
+                    workspace = needed.enter_context(buffer._handle.borrow())
                 pointer = plan.take()
                 self._in_flight.push(needed.pop_all())
             self._used.update(plan.arguments.used)
@@ -119,9 +120,9 @@ class Queue:
                 self._session.busy.discard(self)
                 self._used, self._written = set(), set()
 
-    def settle(self) -> None:
+    def wait_if_busy(self) -> None:
         """Wait if there is work. A destroyed queue has none."""
-        _kept = self._owner()  # or the collector could destroy the stream under this very wait
+        _stream = self._owner()  # held, so that it is not garbage-collected during the wait
         with self._lock:
             if self in self._session.busy:
                 self.wait()
@@ -137,9 +138,9 @@ class Queue:
         with ExitStack() as last:
             last.callback(self.drop_workspace)
             last.callback(call, self._session.lib, "aclrtDestroyStream", self.pointer)
-            self.settle()
+            self.wait_if_busy()
 
-    def _room(self, context: Context, size: int) -> Buffer:
+    def _workspace_for(self, context: Context, size: int) -> Buffer:
         if self._workspace is None or self._workspace.nbytes < size:
             self.drop_workspace()
             self._workspace = Buffer(context, size)

@@ -9,7 +9,7 @@ from levelzero._backend.selection import select
 from levelzero._backend.session import Session
 from levelzero._backend.tiling import Tiling, int4_group, tile_matrix
 from levelzero._backend.weight import GpuWeight
-from levelzero._probe.discovery import Found
+from levelzero._probe.discovery import FoundDevice
 from npumat._arrays import check_options, whole_number
 from npumat._ffi.library import Library
 from npumat._ffi.owners import on_error
@@ -23,7 +23,7 @@ class LevelZeroBackend(Backend):
     check_shapes = ((5, 83, 70), (67, 83, 133))
 
     def __init__(
-        self, lib: Library, gpu: Found, *, memory_limit: int | None = None, **unknown: Any
+        self, lib: Library, gpu: FoundDevice, *, memory_limit: int | None = None, **unknown: Any
     ) -> None:
         check_options("levelzero", unknown, "memory_limit")
         if memory_limit is not None:

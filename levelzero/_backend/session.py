@@ -1,4 +1,4 @@
-"""What a backend keeps on its GPU between products: context, command list, kernels and memory."""
+"""A backend's state on its GPU: context, command list, kernels, memory and the memory limit."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from levelzero._backend.tiling import LARGEST_BUFFER, LEAST_ROWS, WORKSPACE, Til
 from levelzero._kernels import Program
 from levelzero._objects.commands import CommandList
 from levelzero._objects.handles import Buffer, Context, Kernel, Module
-from levelzero._probe.discovery import Found
+from levelzero._probe.discovery import FoundDevice
 from npumat import DeviceError, UnsupportedError
 from npumat._dtypes import Array
 from npumat._ffi.library import Library
@@ -39,7 +39,7 @@ _PERMANENT = {
 
 
 class Workspace(NamedTuple):
-    """Where rows of A and C pass through. On an integrated GPU `device` is `host`."""
+    """Staging buffers for rows of A and C. On an integrated GPU `device` is `host`."""
 
     host: Buffer
     view: Array
@@ -49,7 +49,7 @@ class Workspace(NamedTuple):
 class Session:
     """Everything is made on first use, so a failure leaves nothing half made."""
 
-    def __init__(self, lib: Library, gpu: Found, memory_limit: int | None) -> None:
+    def __init__(self, lib: Library, gpu: FoundDevice, memory_limit: int | None) -> None:
         self._gpu = gpu
         self._lib = lib
         self.memory_limit = memory_limit
@@ -104,7 +104,7 @@ class Session:
             commands.synchronize()
 
     def build(self, program: Program) -> None:
-        """Put its entry points in `kernels`; UnsupportedError if the driver never will."""
+        """Put its entry points in `kernels`; UnsupportedError if the driver cannot build it."""
         if program not in self._refusals:
             try:
                 self._build(program)

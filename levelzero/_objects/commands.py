@@ -26,7 +26,7 @@ _abandoned: list[ExitStack] = []
 
 
 class _Pending:
-    """What the device may still be using. Apart from the list, whose release has to wait for it."""
+    """What queued commands may still use. Separate from CommandList, whose release needs it."""
 
     def __init__(self, lib: Library, timeout: float | None) -> None:
         self.lib = lib
@@ -34,17 +34,17 @@ class _Pending:
         self.held = ExitStack()
         self.asynchronous = True
         self.busy = False
-        self.overdue = False
+        self.timed_out = False
 
     def wait(self, commands: Any) -> None:
-        """Work that has had its time once is only looked at from then on."""
+        """Wait for the queued commands. After one timeout, later calls only poll."""
         if self.busy:
             limit = _FOREVER if self.timeout is None else int(self.timeout * 1e9)
             status = invoke(
-                self.lib, "zeCommandListHostSynchronize", commands, 0 if self.overdue else limit
+                self.lib, "zeCommandListHostSynchronize", commands, 0 if self.timed_out else limit
             )
-            self.overdue = status == self.lib.ZE_RESULT_NOT_READY
-            detail = f"the GPU has not finished within {self.timeout} s" if self.overdue else ""
+            self.timed_out = status == self.lib.ZE_RESULT_NOT_READY
+            detail = f"the GPU has not finished within {self.timeout} s" if self.timed_out else ""
             check("zeCommandListHostSynchronize", status, detail)
             self.busy = False
         self.held.close()
@@ -53,7 +53,7 @@ class _Pending:
         for _ in range(2):  # a device that fails twice is lost, and uses nothing any more
             with suppress(DeviceError):
                 self.wait(commands)
-        if self.overdue:
+        if self.timed_out:
             _abandoned.append(self.held)
             return
         with self.held:
@@ -99,7 +99,8 @@ class CommandList(Owner):
             )
 
     def _open_waitable(self, ordinal: int) -> bool:
-        """A new loader has the function even where its driver has not."""
+        """Open an asynchronous list, if the driver behind the loader can wait for one."""
+        # A new loader exports the function even over an old driver, so it has to be tried.
         lib = self._lib
         self._open(ordinal, lib.ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS)
         status = invoke(lib, "zeCommandListHostSynchronize", self._handle.value, _FOREVER)
@@ -179,13 +180,13 @@ class CommandList(Owner):
         kernel._scalars_set[index] = data
 
     def _hold(self, value: Buffer | Place | Array, name: str) -> tuple[int, int]:
-        """Its address and size, both good until the next `synchronize`."""
+        """Keep `value` alive until the next `synchronize`, and return its address and size."""
         if isinstance(value, np.ndarray):
             if not value.flags.c_contiguous or value.dtype.hasobject:
                 raise ValueError(f"{name} must be a C-contiguous array of numbers")
             if name == "target" and not value.flags.writeable:
                 raise ValueError("target is read-only")
-            self._pending.held.callback(id, value)
+            self._pending.held.callback(id, value)  # only to hold a reference
             return value.ctypes.data, value.nbytes
         if not isinstance(value, Buffer | Place):
             raise TypeError(f"{name} must be a Buffer or an array, not {type(value).__name__}")

@@ -15,7 +15,7 @@ import numpy as np
 
 from levelzero._capi import call, check, new_struct
 from levelzero._objects.spirv import read_interface
-from levelzero._probe.discovery import Found, find_gpu, resolve
+from levelzero._probe.discovery import FoundDevice, find_gpu, resolve
 from npumat import DeviceError
 from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array, as_dtype
@@ -51,12 +51,12 @@ class Context(Owner):
         self._create(lib, find_gpu(lib, device))
 
     @classmethod
-    def _of(cls, lib: Library, gpu: Found) -> Context:
+    def _of(cls, lib: Library, gpu: FoundDevice) -> Context:
         context = cls.__new__(cls)
         context._create(lib, gpu)
         return context
 
-    def _create(self, lib: Library, gpu: Found) -> None:
+    def _create(self, lib: Library, gpu: FoundDevice) -> None:
         self._lib, self._device, self._record = lib, gpu.device, gpu.record
         description = new_struct("ze_context_desc_t", "CONTEXT_DESC")
         self._handle = Handle(

@@ -17,7 +17,7 @@ _NAMES = ("DP4A", "DPAS", "BDPAS")
 _DETAILS = ("simd_widths", "depths", "row_counts", "input_types", "output_types", "scale_types")
 
 
-class Evidence(NamedTuple):
+class DriverFacts(NamedTuple):
     """None stands for a query that the driver did not answer."""
 
     extension: Words | None
@@ -27,52 +27,52 @@ class Evidence(NamedTuple):
     module_dp4a: bool
 
 
-class Verdict(NamedTuple):
+class Capabilities(NamedTuple):
     dp4a: DotProduct
     dpas: DotProduct
     bdpas: DotProduct
     notes: tuple[str, ...] = ()
 
 
-def judge(evidence: Evidence) -> Verdict:
-    older = _without_extension(evidence)
-    if evidence.extension is None:
+def combine_sources(answers: DriverFacts) -> Capabilities:
+    older = _without_extension(answers)
+    if answers.extension is None:
         return older
     paths, notes = [], []
-    for name, new, old in zip(_NAMES, decode(evidence.extension), older[:3], strict=True):
+    for name, new, old in zip(_NAMES, decode(answers.extension), older[:3], strict=True):
         if old.supported not in (None, new.supported):
             notes.append(_conflict(name, new, old))
-        gaps = _gaps(new, old)
+        gaps = _missing_details(new, old)
         if gaps:
             notes.append(f"{name}: {', '.join(gaps)} from {old.details_source}, not the extension")
         paths.append(replace(new, **gaps))
     dp4a, dpas, bdpas = paths
-    return Verdict(dp4a, dpas, bdpas, tuple(notes))
+    return Capabilities(dp4a, dpas, bdpas, tuple(notes))
 
 
-def _gaps(new: DotProduct, old: DotProduct) -> dict[str, Any]:
-    """The details that the extension left unsaid, and that an older source has."""
-    unsaid = [field for field in _DETAILS if old and getattr(new, field) is None]
-    return {field: known for field in unsaid if (known := getattr(old, field)) is not None}
+def _missing_details(new: DotProduct, old: DotProduct) -> dict[str, Any]:
+    """The details that the extension does not give, and that an older source has."""
+    missing = [field for field in _DETAILS if old and getattr(new, field) is None]
+    return {field: known for field in missing if (known := getattr(old, field)) is not None}
 
 
-def _without_extension(evidence: Evidence) -> Verdict:
-    ip = evidence.ip_version
+def _without_extension(answers: DriverFacts) -> Capabilities:
+    ip = answers.ip_version
     known = chips.generation(ip)
     dp4a, dpas, bdpas = known[1:] if known else (_UNKNOWN,) * 3
     notes = []
 
     # A clear DP4A flag proves little: old drivers leave both clear on GPUs that have it.
-    if evidence.intel_dp4a:
+    if answers.intel_dp4a:
         dp4a = chips.dp4a("intel_module_properties")
-    elif evidence.module_dp4a and not dp4a:
+    elif answers.module_dp4a and not dp4a:
         dp4a = chips.dp4a("module_flags")
-    elif evidence.intel_dp4a is False and ip is not None and not dp4a:
+    elif answers.intel_dp4a is False and ip is not None and not dp4a:
         dp4a = chips.absent("intel_module_properties")
 
-    if evidence.intel_dpas is not None:
+    if answers.intel_dpas is not None:
         said = DotProduct(True, "intel_module_properties")
-        if not evidence.intel_dpas:
+        if not answers.intel_dpas:
             said = chips.absent(said.source)
         if dpas.supported not in (None, said.supported):
             notes.append(_conflict("DPAS", said, dpas))
@@ -83,7 +83,7 @@ def _without_extension(evidence: Evidence) -> Verdict:
         notes.append("the driver gives no IP version; Intel's does from release 23.09")
     elif known is None:
         notes.append(f"IP version {ip} is new to npumat: what the driver does not say is unknown")
-    return Verdict(dp4a, dpas, bdpas, tuple(notes))
+    return Capabilities(dp4a, dpas, bdpas, tuple(notes))
 
 
 def _conflict(name: str, trusted: DotProduct, other: DotProduct) -> str:

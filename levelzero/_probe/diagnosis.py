@@ -1,4 +1,4 @@
-"""Says why Level Zero finds no device. It has one status for every cause, so we go and look."""
+"""Says why Level Zero finds no device. Its status is the same for every cause."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def explain(path: str, finding: str) -> str:
 
 
 def hardware_causes() -> list[str]:
-    """What keeps this process from an Intel GPU, each with its fix. Empty if nothing is seen to."""
+    """Why this process cannot reach an Intel GPU, with fixes. Empty if no cause is found."""
     if sys.platform != "linux" or os.path.exists(_ROOT / "dev/dxg"):
         return []
     if "microsoft" in _read(_ROOT / "proc/sys/kernel/osrelease").lower():

@@ -19,7 +19,7 @@ from npumat._ffi.fork import NoFork, Origin
 from npumat._ffi.library import Library, SharedObject
 
 
-class Found(NamedTuple):
+class FoundDevice(NamedTuple):
     """A device. Neither handle is ever freed: both last as long as the process."""
 
     driver: Any
@@ -54,25 +54,25 @@ def resolve(library: Library | None) -> Library:
         if os.environ.get(VARIABLE):
             raise
         raise UnavailableError("; ".join([str(error), *diagnosis.hardware_causes()])) from None
-    if diagnosis.has_no_device_file() and (code := _bare_init(loader)):
+    if diagnosis.has_no_device_file() and (code := _init_without_cffi(loader)):
         raise UnavailableError(diagnosis.explain(loader.path, f"zeInit returned {code:#x}"))
     return load()
 
 
 @cache
-def _bare_init(loader: SharedObject) -> int:
+def _init_without_cffi(loader: SharedObject) -> int:
     address = loader.address_of("zeInit") or 0
     return int(ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32)(address)(0))
 
 
-def discover(lib: Library) -> list[Found]:
+def discover(lib: Library) -> list[FoundDevice]:
     """The devices of every driver that answers, in the order of their npumat names."""
     with NoFork():  # the loader holds a mutex while it starts its drivers
         return _discover(lib)
 
 
-def _discover(lib: Library) -> list[Found]:
-    found: list[Found] = []
+def _discover(lib: Library) -> list[FoundDevice]:
+    found: list[FoundDevice] = []
     failures: list[DeviceError] = []
     seen: set[bytes] = set()
     for driver in _drivers(lib):
@@ -81,7 +81,7 @@ def _discover(lib: Library) -> list[Found]:
             if any(uuid) and uuid in seen:  # one driver under two handles
                 continue
             devices = fetch(lib, "zeDeviceGet", "ze_device_handle_t", driver)
-            found += [Found(driver, device, _describe(lib, info, device)) for device in devices]
+            found += [FoundDevice(driver, each, _describe(lib, info, each)) for each in devices]
             seen.add(uuid)
         except DeviceError as error:
             failures.append(error)
@@ -97,15 +97,15 @@ def _discover(lib: Library) -> list[Found]:
     ]
 
 
-def available(lib: Library) -> list[Found]:
-    """As `discover`: but a driver that cannot describe its devices has none that we could use."""
+def available(lib: Library) -> list[FoundDevice]:
+    """As `discover`, but a driver that fails to describe its devices gives UnavailableError."""
     try:
         return discover(lib)
     except DeviceError as error:
         raise UnavailableError(f"{lib.path} cannot list its devices: {error}") from error
 
 
-def find_gpu(lib: Library, index: int) -> Found:
+def find_gpu(lib: Library, index: int) -> FoundDevice:
     devices, name = available(lib), f"levelzero:{index}"
     if index >= len(devices):
         names = ", ".join(each.record.device for each in devices)

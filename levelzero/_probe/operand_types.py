@@ -59,18 +59,18 @@ def offers(
     # Only the type fields of the extension could show that DP4A takes more than its name says.
     possible = ("int8",) if name == "dp4a" and path.input_types is None else INPUTS
     outputs = (
-        all_of([_legal(name, a, b, kind), _lists(path.output_types, kind)])
+        all_of([_legal(name, a, b, kind), _is_listed(path.output_types, kind)])
         for kind in (OUTPUTS if out is None else [out])
     )
     return all_of(
         [
             path.supported,
             a in possible and b in possible,
-            _lists(path.input_types, a),
-            _lists(path.input_types, b),
+            _is_listed(path.input_types, a),
+            _is_listed(path.input_types, b),
             any_of(outputs),
             scale is None
-            or (name == "bdpas" and scale in SCALES and _lists(path.scale_types, scale)),
+            or (name == "bdpas" and scale in SCALES and _is_listed(path.scale_types, scale)),
         ]
     )
 
@@ -87,16 +87,16 @@ def _legal(name: str, a: str, b: str, out: str) -> bool | None:
     return a == b and out in ("float32", a)
 
 
-def _lists(types: tuple[str, ...] | None, kind: str) -> bool | None:
+def _is_listed(types: tuple[str, ...] | None, kind: str) -> bool | None:
     return None if types is None else kind in types
 
 
 def all_of(answers: list[bool | None]) -> bool | None:
-    """No if one is, else unknown if one is."""
+    """Three-valued AND, where None is unknown."""
     return False if False in answers else None if None in answers else True
 
 
 def any_of(answers: Iterable[bool | None]) -> bool | None:
-    """Yes if one is, else unknown if one is."""
+    """Three-valued OR, where None is unknown."""
     seen = set(answers)
     return True if True in seen else None if None in seen else False

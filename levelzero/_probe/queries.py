@@ -8,7 +8,7 @@ from typing import Any
 
 from levelzero._capi import call, check, get_ffi, is_lacking, new_struct
 from levelzero._probe import chips
-from levelzero._probe.capabilities import Evidence, Verdict, judge
+from levelzero._probe.capabilities import Capabilities, DriverFacts, combine_sources
 from levelzero._probe.extension import UNWRITTEN, Words, unknown_capabilities
 from levelzero._records import DeviceInfo, DriverInfo, IpVersion
 from npumat._ffi.library import Library
@@ -107,11 +107,11 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
     units = basics.numSlices * basics.numSubslicesPerSlice * basics.numEUsPerSubslice
     ip = words = None
     lacking = chips.absent("device_type")
-    verdict = Verdict(lacking, lacking, lacking)
+    capabilities = Capabilities(lacking, lacking, lacking)
     notes: tuple[str, ...] = ()
     if kind == "gpu":
-        evidence = _evidence(lib, handle, driver, basics.vendorId == INTEL, module.flags)
-        ip, words, verdict = evidence.ip_version, evidence.extension, judge(evidence)
+        answers = _facts(lib, handle, driver, basics.vendorId == INTEL, module.flags)
+        ip, words, capabilities = answers.ip_version, answers.extension, combine_sources(answers)
         if _EU_COUNT in driver.extensions:
             (units,) = _chained(lib, handle, driver, _EU_COUNT) or (units,)
         if words is None and DOT_PRODUCT in driver.extensions:
@@ -129,9 +129,9 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
         ip_version=ip,
         family=known.family if known else None,
         driver=driver,
-        dp4a=verdict.dp4a,
-        dpas=verdict.dpas,
-        bdpas=verdict.bdpas,
+        dp4a=capabilities.dp4a,
+        dpas=capabilities.dpas,
+        bdpas=capabilities.bdpas,
         extension_words=None if words is None else tuple(words),
         unknown_capability_bits=0 if words is None else unknown_capabilities(words),
         execution_units=units,
@@ -146,16 +146,16 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
         fp16=bool(module.flags & lib.ZE_DEVICE_MODULE_FLAG_FP16),
         fp64=bool(module.flags & lib.ZE_DEVICE_MODULE_FLAG_FP64),
         sub_devices=(),
-        notes=verdict.notes + notes,
+        notes=capabilities.notes + notes,
     )
 
 
-def _evidence(lib: Library, handle: Any, driver: DriverInfo, intel: bool, flags: int) -> Evidence:
+def _facts(lib: Library, handle: Any, driver: DriverInfo, intel: bool, flags: int) -> DriverFacts:
     words = _chained(lib, handle, driver, DOT_PRODUCT) if DOT_PRODUCT in driver.extensions else None
-    # These two are asked even if unlisted: whether the answer was written tells more.
+    # Queried even if unlisted: whether the driver fills them in is a better sign than its list.
     dp = _chained(lib, handle, driver, _INTEL_DP) if intel else None
     (ip,) = (_chained(lib, handle, driver, _IP_VERSION) if intel else None) or (0,)
-    return Evidence(
+    return DriverFacts(
         extension=Words(*words) if words else None,
         intel_dp4a=bool(dp[0] & lib.ZE_INTEL_DEVICE_MODULE_EXP_FLAG_DP4A) if dp else None,
         intel_dpas=bool(dp[0] & lib.ZE_INTEL_DEVICE_MODULE_EXP_FLAG_DPAS) if dp else None,

@@ -16,12 +16,13 @@ from rknpu._discovery import Connection
 from rknpu._system import spare_fds
 
 T = TypeVar("T")
-#: Bounds on the allocations that one-shot weights leave behind for the next of their shape.
+#: Limits on the freed allocations of one-shot weights that are cached for reuse.
 _SPARE_ALLOCATIONS = 16
 _SPARE_BYTES = 128 << 20
 #: The most descriptors in all contexts, and in those that no prepared weight uses.
 _MOST_FDS = 8192
 _IDLE_FDS = 256
+#: The codes that mean no memory or descriptors: NULL, RKNN_ERR_MALLOC_FAIL and -ENOMEM.
 _SHORTAGES = (None, -4, -12)
 
 
@@ -45,7 +46,7 @@ class WeightAllocation:
 class Cache:
     def __init__(self, npu: Connection, heap: Heap) -> None:
         self.npu = npu
-        #: Counts loads and products. What the present one has used is never evicted.
+        #: Numbers each load and product. Contexts that the current one uses are never evicted.
         self.job = 0
         self._heap = heap
         # Binding B flushes it unless it is non-cacheable. A one-shot weight is bound only once,

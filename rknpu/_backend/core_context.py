@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from npumat import DeviceError, UnsupportedError
 from npumat._dtypes import Array, by_name
 from npumat._ffi.handles import Handle, close_all
-from rknpu._backend.memory import NO_BYTES, Extent, Memory, forget_views
+from rknpu._backend.memory import NO_BYTES, Extent, Memory, drop_traceback_views
 from rknpu._backend.tiling import Part, Tiling
 from rknpu._calls import FROM_DEVICE, NATIVE, NORMAL, Info, Shape
 from rknpu._capi import check
@@ -56,7 +56,7 @@ class Block:
         self.extent = extent
         self.bytes = extent.memory.bytes[extent.offset : extent.offset + size]
         self.binds: dict[CoreContext, Step] = {}
-        #: The context for each M, while it lives.
+        #: The context for each M, until that context is evicted.
         self.contexts: dict[int, CoreContext] = {}
 
     def forget(self, context: CoreContext) -> None:
@@ -99,7 +99,7 @@ class CoreContext:
             for index, shape in reversed(list(enumerate(key.info.shapes))):
                 self.bindings[shape.m] = self._set_up(index, shape, tiling)
         except BaseException as error:
-            forget_views(error)
+            drop_traceback_views(error)
             with suppress(DeviceError):
                 self.close()
             raise
@@ -131,7 +131,7 @@ class CoreContext:
             )
 
     def _set_up(self, index: int, shape: Shape, tiling: Tiling) -> ShapeBinding:
-        """Bindings of A and C belong to one shape, and last."""
+        """Bind A and C for one shape. The library keeps these bindings across shape changes."""
         lib, attrs, select = self._calls.lib, self._attrs[index], []
         if len(self._shapes) > 1:
             code = lib.rknn_matmul_set_dynamic_shape(self.value, self._shapes + index)

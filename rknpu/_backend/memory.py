@@ -21,7 +21,7 @@ _SMALLEST_ARENA = 1 << 20
 _LARGEST_ARENA = 1 << 30
 
 
-def forget_views(error: BaseException) -> None:
+def drop_traceback_views(error: BaseException) -> None:
     """Clear the locals of a traceback: views among them would keep device memory allocated."""
     traceback.clear_frames(error.__traceback__)
 
@@ -65,7 +65,7 @@ class Heap:
 
 
 class FreeList:
-    """The unused stretches of `size` bytes, in order and merged."""
+    """The free ranges in a buffer of `size` bytes, sorted and merged."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -110,7 +110,7 @@ class Arenas:
         self._arenas: dict[Memory, FreeList] = {}
 
     def take(self, size: int, wanted: int) -> Extent:
-        """`size` bytes, the first of the `wanted` that one weight needs."""
+        """Allocate `size` bytes. A new arena is sized for the `wanted` bytes of a whole weight."""
         for memory, free in self._arenas.items():
             if (offset := free.take(size)) is not None:
                 return Extent(memory, offset, size, partial(self._give, memory, offset, size))
@@ -122,12 +122,12 @@ class Arenas:
         """Growing by an eighth keeps both the waste and the number of buffers small."""
         heap, held = self._heap, sum(memory.size for memory in self._arenas)
         growth = max(held // 8, min(_SMALLEST_ARENA, heap.limit // 16))
-        roomy = min(growth, heap.room // 2) // wanted * wanted
-        if roomy > max(wanted, _SMALLEST_ARENA):
+        with_spare = min(growth, heap.room // 2) // wanted * wanted
+        if with_spare > max(wanted, _SMALLEST_ARENA):
             with suppress(DeviceError):  # the device may still have room for this weight alone
-                return heap.allocate(roomy, self.cacheable)
+                return heap.allocate(with_spare, self.cacheable)
             return heap.allocate(wanted, self.cacheable)
-        return heap.allocate(max(roomy, wanted), self.cacheable)
+        return heap.allocate(max(with_spare, wanted), self.cacheable)
 
     def close(self) -> None:
         arenas, self._arenas = self._arenas, {}

@@ -26,10 +26,10 @@ SCRATCH = 4 << 20
 MAX_N = 4096
 #: The M of a context's shapes. Each costs a file descriptor.
 ROWS = (1, 4, 16, 32, 64, 128, 256, 512)
-#: Up to about this many rows a run waits for B, so padding costs less than one more run.
-_FREE_ROWS = 64
+#: Up to about this many rows, reading B dominates a run, so padding is cheaper than another run.
+_CHEAP_PADDING_ROWS = 64
 #: The fewest elements of B that are worth waking another core for.
-_WORTH_A_CORE = 4096
+_LEAST_ELEMENTS_PER_CORE = 4096
 _SAFE_K = 4096
 #: 480 products of -8 and -8 are the most whole tiles that an int16 holds.
 _INT4_K = 480
@@ -90,7 +90,7 @@ class Tiling:
 def variants(
     chip: Chip, version: Version | None, cores: tuple[int, ...], memory_limit: int
 ) -> list[Variant]:
-    """The types whose plain products are sound, each in its default form.
+    """The types whose unscaled products are correct, each in its default form.
 
     The library's scales do nothing or give zeros, so no type that needs them is here. Nor is
     float16 x int4, which boards report wrong.
@@ -147,7 +147,7 @@ def _tiling(variant: Variant, k_tiles: int, n_tiles: int) -> Tiling:
 def _parts(variant: Variant, k: int, tiles: int) -> Iterator[Part]:
     width = variant.tile.n
     most = min(MAX_N, variant.scratch * 8 // BITS[variant.type.c]) // width
-    cores = variant.cores[: max(1, min(tiles, k * tiles * width // _WORTH_A_CORE))]
+    cores = variant.cores[: max(1, min(tiles, k * tiles * width // _LEAST_ELEMENTS_PER_CORE))]
     done = 0
     for index, core in enumerate(cores):
         if done >= tiles:
@@ -166,7 +166,7 @@ def row_tiles(m: int, rows: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
     while start < m:
         left = m - start
         size = next((size for size in rows if size >= left), rows[-1])
-        if size - left > _FREE_ROWS:
+        if size - left > _CHEAP_PADDING_ROWS:
             size = rows[rows.index(size) - 1]
         yield start, min(m, start + size), size
         start += size

@@ -12,7 +12,7 @@ from npumat._dtypes import Array
 from npumat.backend import Weight
 from rknpu._backend.cache import Cache, WeightAllocation
 from rknpu._backend.core_context import Block, CoreContext
-from rknpu._backend.memory import forget_views
+from rknpu._backend.memory import drop_traceback_views
 from rknpu._backend.tiling import Tiling, row_tiles
 from rknpu._calls import TO_DEVICE
 from rknpu._capi import failure
@@ -62,7 +62,7 @@ class NpuWeight(Weight):
         try:
             self._pack(b)
         except BaseException as error:
-            forget_views(error)
+            drop_traceback_views(error)
             self.close()
             raise
 
@@ -75,12 +75,12 @@ class NpuWeight(Weight):
                     rows = a[start:stop, index * tiling.k : (index + 1) * tiling.k]
                     self._run(rows, blocks, m, out[start:stop], add=index > 0)
         except BaseException as error:
-            forget_views(error)
+            drop_traceback_views(error)
             cache.forget_bindings()
             raise
 
     def read(self) -> Array:
-        """Each block is copied first: non-cacheable memory is slow at any other reading."""
+        """Each block is copied first: non-cacheable memory is slow to read in any other way."""
         tiling, b = self._tiling, np.empty(self._shape, self._dtype)
         nibbles = tiling.type.b == "int4"
         for block, piece in self._pieces(b):

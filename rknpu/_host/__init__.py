@@ -1,1 +1,1 @@
-"""The CPU's share of a product: the NPU's layouts, and the calls that keep its cores busy."""
+"""The CPU's part of a product: converting layouts, and dispatching calls to the NPU's cores."""

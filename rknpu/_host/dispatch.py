@@ -3,7 +3,7 @@
 A step is a call, `(address, *arguments)`, of a C function that takes one to three arguments no
 wider than a pointer and returns a status; or it is `(c, group, m, column, width)`, which does
 `unpack_c` into those columns of the result. A queue is a list of steps, and ends at its first
-failure. The caller takes queues too, so the work gets done even where no thread can start.
+failure. The calling thread runs queues too, so this works even where no thread can start.
 """
 
 from __future__ import annotations

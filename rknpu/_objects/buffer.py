@@ -112,7 +112,7 @@ def import_buffer(npu: Connection, fd: int, nbytes: int | None) -> Buffer:
         candidates = list(_allocated)
     for own in candidates:
         # Given a second mapping of its own buffer, the library frees the first one's memory too.
-        if _is_behind(own, fd):
+        if _is_same_memory(own, fd):
             if own._npu is not npu:
                 raise ValueError(f"fd {fd} is a buffer of another Npu; use that one for both")
             length = whole_number(own.nbytes if nbytes is None else nbytes, "nbytes", 1, own.nbytes)
@@ -120,7 +120,7 @@ def import_buffer(npu: Connection, fd: int, nbytes: int | None) -> Buffer:
     return _import_foreign(npu, fd, nbytes)
 
 
-def _is_behind(buffer: Buffer, fd: int) -> bool:
+def _is_same_memory(buffer: Buffer, fd: int) -> bool:
     with suppress(ValueError, OSError, UnavailableError):  # closed, or inherited through a fork
         # Before Linux 5.3 all dma-bufs share one inode, whose size is 0.
         return buffer.fd == fd or (os.fstat(fd).st_size > 0 and os.path.sameopenfile(buffer.fd, fd))

@@ -39,12 +39,12 @@ class _Binding(NamedTuple):
 
     @property
     def place(self) -> tuple[int, int]:
-        """What the library knows it by."""
+        """The address and offset, by which the library identifies a binding."""
         return self.buffer._address, self.offset
 
 
 class Context(Closing):
-    """One `rknn_matmul_ctx`. Get one from `Npu.context`. Threads take turns at it.
+    """One `rknn_matmul_ctx`. Get one from `Npu.context`. Calls on it are serialised.
 
     `name` is "A", "B" or "C". A and C are bound for each shape, and B for each K and N.
     """
@@ -78,14 +78,14 @@ class Context(Closing):
         if tuple(shape) not in self._info.shapes:
             listed = ", ".join(str(tuple(known)) for known in self._info.shapes)
             raise ValueError(f"shape must be one of {listed}, not {shape}")
-        with self._turn():
+        with self._locked():
             self._shape = self._info.shapes[self._info.shapes.index(tuple(shape))]
 
     def set_core_mask(self, mask: int) -> None:
         """Run on the core of this one bit, or with 0 on the least busy one."""
         mask = whole_number(mask, "mask", 0, 0xFFFF)
         rules.check_core_mask(mask, self._npu.chip)
-        with self._turn() as context:
+        with self._locked() as context:
             if self._npu.chip.cores > 1:  # with one core the call always fails
                 self._call("rknn_matmul_set_core_mask", context, mask)
 
@@ -101,7 +101,7 @@ class Context(Closing):
         largest = np.finfo(np.float32 if self._info.type == 3 else np.float16).max
         if not (np.all(np.abs(values) <= largest) and values.any()):
             raise ValueError(f"scales must be within +-{largest}, and not all zero")
-        with self._turn() as context:
+        with self._locked() as context:
             self._with_params("rknn_matmul_set_quant_params", context, values.reshape(-1))
             self._scales = values.reshape(-1)
 
@@ -110,7 +110,7 @@ class Context(Closing):
         if self._info.type != 3 or self._scales is None:
             raise UnsupportedError(f"only {TYPES[3].name} with scales that are set has a factor")
         factor = self._npu.calls.ffi.new("float *")
-        with self._turn() as context:
+        with self._locked() as context:
             self._with_params("rknn_matmul_get_quant_params", context, self._scales.copy(), factor)
         return float(factor[0])
 
@@ -123,7 +123,7 @@ class Context(Closing):
         if buffer._npu is not self._npu:
             raise ValueError("buffer must come from the same Npu as the context")
         offset = whole_number(offset, "offset", 0, buffer.nbytes)
-        with self._turn() as context, buffer._handle.borrow():
+        with self._locked() as context, buffer._handle.borrow():
             size = self._size(name)
             if offset % _ALIGNMENT or offset + size > buffer.nbytes:
                 raise ValueError(
@@ -147,7 +147,7 @@ class Context(Closing):
         """Store A [M,K] or B [K,N] in the context's layout, in a new buffer if none is bound."""
         if name not in ("A", "B"):
             raise ValueError(f'name must be "A" or "B", not {name!r}')
-        with self._turn() as context:
+        with self._locked() as context:
             values = self._checked(name, matrix)
             if name == "B":
                 raw = layouts.stored_b(values, self._info, self._npu.chip)
@@ -160,7 +160,7 @@ class Context(Closing):
 
     def run(self) -> None:
         """Multiply, syncing A before and C after. C gets a new buffer if none is bound."""
-        with self._turn() as context, ExitStack() as stack:
+        with self._locked() as context, ExitStack() as stack:
             for name in "AB":
                 if self._key(name) not in self._bindings:
                     raise ValueError(f"{name} is not bound for shape {self.shape}")
@@ -178,7 +178,7 @@ class Context(Closing):
 
     def read(self) -> Array:
         """C, as a new [M,N] array."""
-        with self._turn():
+        with self._locked():
             if self._key("C") not in self._bindings:
                 raise ValueError(f"there is no C for shape {self.shape}; call run first")
             buffer, offset, _ = self._bound("C")
@@ -187,7 +187,7 @@ class Context(Closing):
 
     def close(self) -> None:
         """Harmless when repeated. A call in another thread finishes first."""
-        with suppress(ValueError, UnavailableError), self._turn():  # closed already, or forked
+        with suppress(ValueError, UnavailableError), self._locked():  # closed already, or forked
             windows = [binding.window for binding in self._bindings.values()]
             self._bindings, self._b = {}, None
             close_all([*windows, self._handle])
@@ -197,7 +197,7 @@ class Context(Closing):
         return f"<rknpu.Context {self._type.name} {self.shape}{state}>"
 
     @contextmanager
-    def _turn(self) -> Iterator[int]:
+    def _locked(self) -> Iterator[int]:
         with self._handle.borrow(), self._lock:
             yield self._handle.value
 
@@ -223,6 +223,7 @@ class Context(Closing):
         return self.attributes(name).dims[-1]
 
     def _key(self, name: str) -> tuple[Any, ...]:
+        """What a binding belongs to: (M, K, N) for A and C, and (K, N) for B."""
         return (name, *self._shape[name == "B" :])
 
     def _checked(self, name: str, matrix: Any) -> Array:
@@ -275,7 +276,7 @@ class Context(Closing):
             # any window on that place is destroyed.
             self._npu.calls.window(self._handle, binding.buffer._handle, binding.offset, 1).close()
         self._select(context)
-        # A turn, because a B that is not native makes the library allocate.
+        # Exclusive, because a B that is not native makes the library allocate.
         with binding.window.borrow() as memory, self._library_lock.exclusive():
             if name == "B":
                 self._b = None

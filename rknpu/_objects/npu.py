@@ -77,25 +77,25 @@ class Npu(Closing):
             whole_number(group_size, "group_size", 0, 2**15 - 1),
         )
         with self._npu.owner.borrow():
-            return self._adopt(Context(self._npu, info))
+            return self._track(Context(self._npu, info))
 
     def allocate(self, nbytes: int, *, cacheable: bool = True) -> Buffer:
-        """`nbytes` of garbage. Memory that is not `cacheable` never needs flushing."""
+        """`nbytes`, not cleared. Memory that is not `cacheable` never needs flushing."""
         nbytes, npu = whole_number(nbytes, "nbytes", 1, MAX_BUFFER), self._npu
         if not (cacheable or npu.calls.has_flags):
             raise UnsupportedError(f"cacheable=False needs runtime 2.0, and this is {npu.runtime}")
-        return self._adopt(allocate(npu, nbytes, cacheable))
+        return self._track(allocate(npu, nbytes, cacheable))
 
     def import_fd(self, fd: int, nbytes: int | None = None) -> Buffer:
         """The first `nbytes`, or all, of a dma-buf. `fd` stays the caller's to close."""
         with self._npu.owner.borrow():
-            return self._adopt(import_buffer(self._npu, fd, nbytes))
+            return self._track(import_buffer(self._npu, fd, nbytes))
 
     def close(self) -> None:
         made = [reference() for reference in self._made.valuerefs()]  # other threads may be adding
         close_all([*filter(None, made), self._npu.owner])
 
-    def _adopt(self, made: T) -> T:
+    def _track(self, made: T) -> T:
         self._made[id(made)] = made
         return made
 

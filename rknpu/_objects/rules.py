@@ -32,7 +32,7 @@ def check_info(info: Info, chip: Chip, version: Version | None) -> None:
         raise UnsupportedError(f"an {chip.name} has no {type_.name}; it has {offered}")
     _check_shapes(info, chip)
     _check_groups(info, chip)
-    reason = _too_new(info, version) or _layout_fault(info) or _scale_fault(info)
+    reason = _version_fault(info, version) or _layout_fault(info) or _scale_fault(info)
     for shape in info.shapes:
         reason = reason or _shape_fault(info, shape, chip)
     if reason:
@@ -67,7 +67,7 @@ def _check_groups(info: Info, chip: Chip) -> None:
         raise ValueError('b_quant="group" needs native b_layout and ac_layout')
 
 
-def _too_new(info: Info, version: Version | None) -> str | None:
+def _version_fault(info: Info, version: Version | None) -> str | None:
     features = (
         (True, "the type", TYPES[info.type].since),
         (info.b_quant != PER_LAYER, "b_quant", (2, 1, 0)),  # earlier, it means something else
