@@ -24,7 +24,7 @@ _COMPRESSED_FORMATS = (
 
 
 class Config(NamedTuple):
-    """What the tensors cannot say for themselves. An empty tuple leaves it to their shapes."""
+    """The settings that the tensors do not show. An empty tuple means: infer from the shapes."""
 
     #: "awq", "gptq", "compressed-tensors", "fp8", "mxfp4", or None if there is no config.
     method: str | None = None

@@ -17,7 +17,7 @@ brief = reprlib.repr
 
 
 def open_file(path: Path) -> BinaryIO:
-    """A regular file that holds its data, and is not a stand-in for it."""
+    """Open a regular file, refusing a Git LFS pointer."""
     if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would block
         raise ValueError(f"{path} is not a regular file")
     file = path.open("rb")

@@ -107,7 +107,7 @@ def _compressed(codes: Tensor, role: str, scale: Tensor | None, config: Config) 
 
 
 def _refuse(codes: Tensor, scale: Tensor, config: Config) -> NoReturn:
-    """Handed out alone, the codes would pass for the weight."""
+    """Without their scale, the codes would be mistaken for the weight's values."""
     why = "npumat does not read" if config.method else "no config.json beside it describes"
     raise ValueError(
         f"{codes.path}: {codes.name} is quantised, with {scale.name}, in a layout that {why}; {RAW}"

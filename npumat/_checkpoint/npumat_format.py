@@ -161,11 +161,11 @@ def _description(fields: Any) -> Description | None:
     if not typed or d.axis >= len(d.shape) or (d.per_layer and (d.group_size or d.group_index)):
         return None
     if d.format in MX_FORMATS:
-        sound = (d.group_size, d.scale_type, d.zero_points, d.group_index) == (BLOCK, "U8", 0, 0)
+        valid = (d.group_size, d.scale_type, d.zero_points, d.group_index) == (BLOCK, "U8", 0, 0)
     else:
-        sound = d.scale_type in [TYPE_NAMES[name] for name in SCALE_TYPES]
+        valid = d.scale_type in [TYPE_NAMES[name] for name in SCALE_TYPES]
     counted = d.group_index or d.groups == group_count(d.shape[d.axis], d.group_size)
-    return d._replace(shape=tuple(d.shape)) if sound and counted else None
+    return d._replace(shape=tuple(d.shape)) if valid and counted else None
 
 
 def _build(d: Description, tensors: dict[str, Tensor]) -> AffineArray | MXArray:

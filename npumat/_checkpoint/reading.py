@@ -17,7 +17,7 @@ _PLAIN_TYPES = ("F16", "BF16", "F32", "F64", "I64", "BOOL")
 
 
 class Checkpoint(Mapping[str, Any]):
-    """Arrays by name, each read when it is asked for, and not kept."""
+    """Arrays by name, each read when it is asked for, and not cached."""
 
     def __init__(self, path: Path, recipes: dict[str, Recipe]) -> None:
         self._path = path

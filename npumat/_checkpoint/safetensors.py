@@ -103,7 +103,7 @@ def read_file(path: Path) -> File:
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise ValueError(f"{path}: __metadata__ must map names to text, not {brief(metadata)}")
     tensors = {
-        name: Tensor(name, *_place(f"{path}: tensor {name!r}", entry, 8 + length), path, memory)
+        name: Tensor(name, *_entry(f"{path}: tensor {name!r}", entry, 8 + length), path, memory)
         for name, entry in header.items()
     }
     _check_coverage(path, list(tensors.values()), 8 + length, size)
@@ -126,7 +126,7 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
     )
 
 
-def _place(what: str, entry: Any, base: int) -> tuple[str, tuple[int, ...], int, int]:
+def _entry(what: str, entry: Any, base: int) -> tuple[str, tuple[int, ...], int, int]:
     if not isinstance(entry, dict):
         raise ValueError(f"{what} must be a JSON object in the header, not {brief(entry)}")
     type, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")

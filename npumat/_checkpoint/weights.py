@@ -61,7 +61,7 @@ def plain_integers(parts: Parts, config: Config) -> AffineArray:
         raise ValueError(f"weight must be a matrix, and not empty, but has shape {codes.shape}")
     size = _group_size(config, codes.shape[-1], scale.shape[-1]) if scale.ndim > 1 else None
     data = owned(codes).view(np.uint8)
-    return AffineArray._imported(
+    return AffineArray._from_layout(
         read_groups("int8", data, codes.shape[-1], scale, zero_point, g_idx, size)
     )
 

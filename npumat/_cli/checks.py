@@ -78,11 +78,11 @@ def _check_mode(guard: Guard, mode: Mode) -> Result:
         return {"status": "pass"}
 
     def multiply(a: Any, b: Any) -> Array:
-        return first_use.multiply(guard, mode, _exactly(a, mode.a), _exactly(b, mode.b))
+        return first_use.multiply(guard, mode, _as_type(a, mode.a), _as_type(b, mode.b))
 
     rng = np.random.default_rng(0)
-    a = _exactly(rng.standard_normal((4, 4096)), mode.a)
-    b = _exactly(rng.standard_normal((4096, 32)), mode.b)
+    a = _as_type(rng.standard_normal((4, 4096)), mode.a)
+    b = _as_type(rng.standard_normal((4096, 32)), mode.b)
     c = multiply(a, b)
     try:
         assert_product(c, a, b)
@@ -98,7 +98,7 @@ def _check_mode(guard: Guard, mode: Mode) -> Result:
     return {"status": "pass", "measured": measured}
 
 
-def _exactly(values: Any, type_name: str) -> Array:
+def _as_type(values: Any, type_name: str) -> Array:
     return np.asarray(values, np.float64).astype(by_name(type_name))
 
 

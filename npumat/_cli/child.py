@@ -1,4 +1,4 @@
-"""Runs a function in a child process, where a driver may crash or hang without taking us along."""
+"""Runs a function in a child process, so that a driver's crash or hang does not stop this one."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def _collect(child: subprocess.Popen[bytes], timeout: float) -> tuple[list[Any],
                     child.wait(min(timeout, 2))
                 return values, message["failure"]
             values.append(message["value"])
-        return values, _ending(child.wait(timeout))
+        return values, _describe_exit(child.wait(timeout))
     except (queue.Empty, subprocess.TimeoutExpired):
         return values, f"gave no answer in {timeout:g} s"
 
@@ -77,7 +77,7 @@ def _read(pipe: IO[bytes], messages: queue.SimpleQueue[dict[str, Any] | None]) -
     messages.put(None)
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if -status in signal.Signals.__members__.values():
         return f"crashed with {signal.Signals(-status).name}"
     return f"exited with status {status}"

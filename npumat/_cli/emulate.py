@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     environment = _environment(args, folder)
     try:
-        return (_supervise if args.strict else _become)(args.command, environment)
+        return (_supervise if args.strict else _exec)(args.command, environment)
     except OSError as error:
         print(f"npumat emulate: cannot run {args.command[0]}: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
@@ -90,20 +90,20 @@ def _environment(args: argparse.Namespace, folder: Path) -> dict[str, str]:
     for name, first in searched.items():
         # An `npumat emulate` around this one must not redirect to its own chip.
         others = environment.get(name, "").split(":")
-        kept = [path for path in others if path and Path(path).name != REDIRECT]
-        environment[name] = ":".join([str(first), *kept])
+        outer = [path for path in others if path and Path(path).name != REDIRECT]
+        environment[name] = ":".join([str(first), *outer])
     return environment
 
 
-def _become(command: Sequence[str], environment: dict[str, str]) -> int:
-    """The program takes over this process, and so its status and its signals."""
+def _exec(command: Sequence[str], environment: dict[str, str]) -> int:
+    """Replace this process with the program, so that exit status and signals are its own."""
     for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execvpe(command[0], list(command), environment)
 
 
 def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
-    """As `_become`, but success turns into 1 if any process of the run marked it as failed."""
+    """As `_exec`, but success turns into 1 if any process of the run marked it as failed."""
     from emu._dropin.host import MARK_VARIABLE
 
     with tempfile.NamedTemporaryFile(prefix="npumat-emulate-") as mark:
@@ -111,7 +111,7 @@ def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
         child = subprocess.Popen(command, env=environment, close_fds=False)
 
         def forward(number: int, _frame: object) -> None:
-            if number not in (signal.SIGINT, signal.SIGQUIT) or not _has_the_keyboard():
+            if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():
                 child.send_signal(number)
 
         for name in _FORWARDED:
@@ -127,8 +127,8 @@ def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
     return status
 
 
-def _has_the_keyboard() -> bool:
-    """If so, the terminal has sent Ctrl-C to the program already."""
+def _in_foreground() -> bool:
+    """Whether we are the terminal's foreground job. If so, the program gets Ctrl-C directly."""
     try:
         with open("/dev/tty", "rb") as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

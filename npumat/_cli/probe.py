@@ -50,13 +50,13 @@ def run(args: argparse.Namespace) -> int:
 
     requirements = None
     if args.require:  # imported late, so that a shadowed `levelzero` is a finding like any other
-        from npumat._cli.probe_requirements import judge, parse_requirements
+        from npumat._cli.probe_requirements import check_requirements, parse_requirements
 
         requirements = parse_requirements(args.require)
     names = list(map(str, parse(["auto", *plugins()] if args.device is None else args.device)))
     report = gather(names, args.timeout)
     if requirements:
-        report["requirements"] = judge(requirements, report["devices"])
+        report["requirements"] = check_requirements(requirements, report["devices"])
     print(json.dumps(report, indent=2) if args.json else render(report))
     if requirements:
         return 0 if report["requirements"]["met"] else 1
@@ -84,19 +84,19 @@ def _probe(source: str, names: list[str], timeout: float) -> tuple[list[Facts], 
     """The devices and the findings of one child, which may die at any step."""
     outcome = child.call(examine, source, names, timeout=timeout)
     backend = source.partition(":")[0]
-    trouble = {"log": outcome.log.strip()} if outcome.log.strip() else {}
+    log = {"log": outcome.log.strip()} if outcome.log.strip() else {}
     if not outcome.values:
         reason = f"the probe of {source} {outcome.failure}"
         if not str(outcome.failure).startswith("raised"):
             reason += "; that points to its driver: update it, and see dmesg"
-        return [], [{"backend": backend, "reason": reason, **trouble}]
+        return [], [{"backend": backend, "reason": reason, **log}]
     devices, reasons = outcome.values[0]
     results = outcome.values[1:]
     for index, facts in enumerate(devices):
         if index < len(results):
             facts.update(results[index])
         elif index == len(results):
-            facts.update(_unusable(f"opening it {outcome.failure}"), **trouble)
+            facts.update(_unusable(f"opening it {outcome.failure}"), **log)
         else:
             facts.update(usable=None, modes=[], reason=f"not tried; use --device {facts['device']}")
     return devices, [{"backend": backend, "reason": reason} for reason in reasons]

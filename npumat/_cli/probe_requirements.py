@@ -1,4 +1,4 @@
-"""`npumat probe --require`: whether one device has all that a script needs. Unknown is not yes."""
+"""`npumat probe --require`: whether one device is known to have all that a script needs."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ def _parse(text: str) -> Requirement:
     return Requirement(text, subject, *(element_type(name, "a --require type") for name in types))
 
 
-def judge(requirements: list[Requirement], devices: list[dict[str, Any]]) -> dict[str, Any]:
+def check_requirements(
+    requirements: list[Requirement], devices: list[dict[str, Any]]
+) -> dict[str, Any]:
     """`met` is true, false or None for unknown; `devices` are those that meet every requirement."""
     answers = {
         facts["device"]: all_of([_meets(facts, requirement) for requirement in requirements])

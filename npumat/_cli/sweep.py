@@ -16,7 +16,7 @@ from npumat._dtypes import Array, by_name
 PHASES = ("pack", "run", "unpack")
 _ROUNDS = 5
 _ROUND_SECONDS = 0.01
-_PATIENCE_SECONDS = 1.0
+_TOTAL_SECONDS = 1.0
 Row = dict[str, Any]
 
 
@@ -55,10 +55,10 @@ def _weight(b: Array, kind: str) -> Any:
 
 
 def _best(call: Callable[[], object], device: npumat.Device | None) -> tuple[float, Row]:
-    """The seconds a call in the quickest round, with its phases if the device counts them."""
+    """Seconds per call in the quickest round, and per phase if the device counts them."""
     rounds: list[tuple[float, Row]] = []
     began = time.perf_counter()
-    while len(rounds) < _ROUNDS and time.perf_counter() - began < _PATIENCE_SECONDS:
+    while len(rounds) < _ROUNDS and time.perf_counter() - began < _TOTAL_SECONDS:
         before = device.stats() if device else {}
         calls, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < _ROUND_SECONDS or not calls:

@@ -62,7 +62,7 @@ class AffineArray(QuantizedArray):
     def zero_points(self) -> Array | None:
         """int8, read-only and shaped like `scales`, or None if the array is symmetric."""
         zero_points = self._compact().zero_points
-        return None if zero_points is None else self._shown(zero_points)
+        return None if zero_points is None else self._read_only_view(zero_points)
 
     @property
     def group_size(self) -> int | None:
@@ -83,7 +83,7 @@ class AffineArray(QuantizedArray):
         """
         with NoFork():
             from npumat._quant.awq import read_awq
-        return cls._imported(read_awq(qweight, qzeros, scales))
+        return cls._from_layout(read_awq(qweight, qzeros, scales))
 
     def to_awq(self) -> tuple[Array, Array, Array]:
         """(qweight, qzeros, scales) in AWQ's GEMM layout, for an int4 weight with `axis` as K."""
@@ -113,7 +113,8 @@ class AffineArray(QuantizedArray):
         """
         with NoFork():
             from npumat._quant.gptq import read_gptq
-        return cls._imported(read_gptq(qweight, qzeros, scales, g_idx, version, bits, group_size))
+        rows = read_gptq(qweight, qzeros, scales, g_idx, version, bits, group_size)
+        return cls._from_layout(rows)
 
     @classmethod
     def from_compressed_tensors(
@@ -135,9 +136,9 @@ class AffineArray(QuantizedArray):
         with NoFork():
             from npumat._quant.compressed_tensors import read_compressed
         rows = read_compressed(packed, scale, shape, zero_point, g_idx, bits, group_size)
-        return cls._imported(rows)
+        return cls._from_layout(rows)
 
     @classmethod
-    def _imported(cls, rows: QuantizedRows) -> AffineArray:
+    def _from_layout(cls, rows: QuantizedRows) -> AffineArray:
         per_layer = not rows.scales.ndim
         return cls._wrap(rows, -1, None if per_layer else rows.group_size, per_layer)

@@ -58,7 +58,7 @@ class QuantizedArray:
         group_size: int | None,
         per_layer: bool = False,
     ) -> _Q:
-        """An array over rows that are known to be sound. A per-layer one has 0-d scales."""
+        """An array over rows that are known to be valid. A per-layer one has 0-d scales."""
         array = object.__new__(cls)
         array._set(rows, position, group_size, per_layer)
         return array
@@ -96,7 +96,7 @@ class QuantizedArray:
     @property
     def codes(self) -> Array:
         """One element a byte, read-only: int8 values if affine, uint8 bits if MX."""
-        return self._shown(unpack_codes(self._rows))
+        return self._read_only_view(unpack_codes(self._rows))
 
     @property
     def scales(self) -> Array:
@@ -104,7 +104,7 @@ class QuantizedArray:
 
         A per-layer scale is 0-d. MX scales are E8M0 bytes, as uint8.
         """
-        return self._shown(self._compact().scales)
+        return self._read_only_view(self._compact().scales)
 
     @property
     def T(self: _Q) -> _Q:
@@ -147,10 +147,10 @@ class QuantizedArray:
                 f"{self.shape}, but its scales run along axis {self.axis}; "
                 f"pass its .T, or quantise with axis={axis}"
             )
-        return self._restored(self.codes, axis)._rows
+        return self._with_codes(self.codes, axis)._rows
 
-    def _restored(self: _Q, codes: Array, position: int) -> _Q:
-        """Other codes under this array's one scale."""
+    def _with_codes(self: _Q, codes: Array, position: int) -> _Q:
+        """An array of `codes` with this array's per-layer scale and zero point."""
         length = codes.shape[position]
         data = pack_codes(np.moveaxis(codes, position, -1), self.format)
         rows = self._compact()._replace(data=data, length=length, group_size=max(length, 1))
@@ -162,7 +162,7 @@ class QuantizedArray:
             return self._rows
         return each_group(self._rows, lambda x: np.full((), x.flat[0] if x.size else 1, x.dtype))
 
-    def _shown(self, x: Array) -> Array:
+    def _read_only_view(self, x: Array) -> Array:
         view = np.moveaxis(x, -1, self._position) if x.ndim else x.view()
         view.flags.writeable = False
         return view
@@ -190,7 +190,7 @@ class QuantizedArray:
             codes = self.codes[index]
             if not np.ndim(codes):
                 raise IndexError("use .dequantize() to read one element") from None
-            return self._restored(codes, -1)
+            return self._with_codes(codes, -1)
         data = np.ascontiguousarray(self._rows.data[stored])
         return self._with(self._compact()._replace(data=data), position)
 

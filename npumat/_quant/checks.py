@@ -111,7 +111,7 @@ def per_group(
 
 
 def owned(x: Array) -> Array:
-    """`x` in C order, in memory that its caller cannot change: a copy, or a read-only mapping."""
+    """`x` in C order, safe from the caller's writes: a copy, unless it is mapped read-only."""
     root: Any = x
     while isinstance(root, np.ndarray) and root.base is not None:
         root = root.base

@@ -40,7 +40,7 @@ def encode_affine(
         if axis is None:
             with np.errstate(invalid="ignore"):
                 below, above = np.array(below.max(initial=0)), np.array(above.max(initial=0))
-        scales, zero_points = _fit(below, above, limits, symmetric, x.dtype)
+        scales, zero_points = _fit_scales(below, above, limits, symmetric, x.dtype)
     else:
         scales = owned(per_group(as_scales(scale, "scale"), "scale", *grouping))
         wide = scales.astype(np.float32)
@@ -76,7 +76,7 @@ def _extremes(x: Array, group_size: int | None) -> tuple[Array, Array]:
     return below, above
 
 
-def _fit(
+def _fit_scales(
     below: Array, above: Array, limits: tuple[int, int], symmetric: bool, dtype: DType
 ) -> tuple[Array, Array | None]:
     """Scales and zero points that cover each range. An empty range gets scale 1."""
@@ -85,7 +85,7 @@ def _fit(
         below, above = below.astype(np.float64), above.astype(np.float64)
         exact = (np.maximum(below, above) if symmetric else below + above) / steps
         exact = np.where(exact == 0, 1.0, np.where(np.isfinite(exact), exact, np.nan))
-        scales = _stored(exact, steps, dtype)
+        scales = _round_scales(exact, steps, dtype)
         if symmetric:
             return scales, None
         lower = np.rint(limits[0] + below / scales.astype(np.float64)) - limits[0]
@@ -97,7 +97,7 @@ def _fit(
     return scales, np.asarray(limits[0] + lower, np.int8)
 
 
-def _stored(exact: Array, steps: int, dtype: DType) -> Array:
+def _round_scales(exact: Array, steps: int, dtype: DType) -> Array:
     """Scales in `dtype` if it holds them all well, else in float32.
 
     A scale of few bits is rounded up, or the largest value of its group would saturate.

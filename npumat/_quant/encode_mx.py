@@ -33,7 +33,7 @@ def encode_mx(x: Array, format: str, scale_mode: str) -> QuantizedRows:
 
 
 def _carry(element: Element, scale_mode: str) -> int:
-    """What, added to the bits of a block's maximum, carries just when its scale is to round up."""
+    """Added to the bits of a block's maximum, it carries into the exponent to round up."""
     return {
         "floor": 0,
         "ceil": _MANTISSA,

@@ -131,7 +131,7 @@ def _indexed(rows: QuantizedRows, g_idx: Any) -> QuantizedRows:
     counts = np.bincount(index)
     if len(counts) == 1 < groups:  # most likely allocated, but never filled in
         raise ValueError(f"g_idx is all zeros, but there are {groups} groups; leave it out")
-    if len(counts) < groups:  # so that, put in order, no group lies beyond the end of K
+    if len(counts) < groups:  # drop unused trailing groups, which would lie beyond K once sorted
         rows = each_group(rows, lambda x: x[..., : len(counts)].copy())
     size = int(counts.max())
     runs = np.array_equal(index, np.arange(rows.length) // size)

@@ -25,15 +25,15 @@ def float_matrices(
 
     That is float32, or for C a 16-bit float too. `narrow` converts what float32 may not hold.
     """
-    kept = for_c and name_of(x.dtype) in SCALE_TYPES
-    if kept and x.size and (x.flags.c_contiguous or (x.ndim == 2 and x.strides[1] == x.itemsize)):
+    as_is = for_c and name_of(x.dtype) in SCALE_TYPES
+    if as_is and x.size and (x.flags.c_contiguous or (x.ndim == 2 and x.strides[1] == x.itemsize)):
         yield (...,), as_matrix(x)
         return
     for block in row_blocks(x.shape, KERNEL_ELEMENTS if for_c else KERNEL_ELEMENTS // 8):
         part = x[block]
         if part.itemsize > 2 and part.dtype != _FLOAT32:
             part = narrow(part)
-        dtype = part.dtype if kept else _FLOAT32
+        dtype = part.dtype if as_is else _FLOAT32
         if part.dtype != dtype or not part.flags.c_contiguous:
             part = convert(part, dtype, np.empty(part.shape, dtype))
         yield block, as_matrix(part)

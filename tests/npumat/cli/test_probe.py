@@ -5,7 +5,7 @@ import json
 import pytest
 
 from npumat._cli import child, main, probe
-from npumat._cli.probe_requirements import judge, parse_requirements
+from npumat._cli.probe_requirements import check_requirements, parse_requirements
 from npumat._cli.probe_text import render
 from tests.levelzero.real_loader import compile_c, require_loader, stand_in_driver
 from tests.support import run_python
@@ -77,7 +77,7 @@ def test_the_text(chips):
     ],
 )
 def test_one_device_must_meet_every_requirement(chips, required, devices):
-    verdict = judge(parse_requirements(required), chips["devices"])
+    verdict = check_requirements(parse_requirements(required), chips["devices"])
     assert (verdict["met"], verdict["devices"]) == (bool(devices), devices)
 
 
