@@ -43,7 +43,7 @@ def call(function: Callable[..., Any], *arguments: Any, timeout: float) -> Outco
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
         )
         try:
-            values, failure = _collect(child, timeout)
+            values, failure = _collect(child, min(timeout, threading.TIMEOUT_MAX))
         finally:
             child.kill()
             with suppress(subprocess.TimeoutExpired):  # stuck inside the kernel

@@ -22,3 +22,7 @@ def test_answers_before_a_failure_are_kept():
     assert child.call(two_then, "abort", timeout=60)[:2] == ([1, 2], "crashed with SIGABRT")
     assert child.call(two_then, "raise", timeout=60)[:2] == ([1, 2], "raised KeyError: 'x'")
     assert child.call(two_then, "hang", timeout=0.5).failure == "gave no answer in 0.5 s"
+
+
+def test_a_time_limit_may_be_infinite():
+    assert child.call(two_then, "raise", timeout=float("inf")).values == [1, 2]
