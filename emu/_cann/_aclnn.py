@@ -14,26 +14,14 @@ import numpy as np
 from emu._cann import _dense, _grouped, _mx_quant, _quant_matmul, _vector, _weight_quant
 from emu._cann import _status as status
 from emu._cann._contexts import SATURATION
-from emu._cann._elements import round_up
+from emu._cann._elements import PLAIN_TYPES, TYPES, bytes_of, storage_type
 from emu._cann._memory import GARBAGE, Span
 from emu._cann._platform import V8_5
 from emu._cann._status import modelled, need
 from emu._cann._streams import Streams
-from emu._cann._tensors import (
-    ND,
-    PLAIN_TYPES,
-    TYPES,
-    IntArray,
-    Job,
-    Kernel,
-    Scalar,
-    Tensor,
-    TensorList,
-    bytes_of,
-    dense_strides,
-    storage_type,
-)
+from emu._cann._tensors import ND, IntArray, Job, Kernel, Scalar, Tensor, TensorList, dense_strides
 from emu._runtime import Misuse
+from npumat._arrays import round_up
 
 #: Each takes the platform and the first phase's arguments. `X | None` marks those that may be NULL.
 OPERATIONS: dict[str, Callable[..., Job]] = {
@@ -44,8 +32,8 @@ OPERATIONS: dict[str, Callable[..., Job]] = {
     "aclnnQuantMatmulV4": _quant_matmul.v4,
     "aclnnQuantMatmulV5": _quant_matmul.v5,
     "aclnnWeightQuantBatchMatmulV2": _weight_quant.matmul,
-    "aclnnGroupedMatmulV4": _grouped.v4,
-    "aclnnGroupedMatmulV5": _grouped.v5,
+    "aclnnGroupedMatmulV4": _grouped.matmul,
+    "aclnnGroupedMatmulV5": _grouped.matmul,
     "aclnnGroupedMatmulAdd": _grouped.add,
     "aclnnLinalgCross": _vector.cross,
     "aclnnCast": _vector.cast,
@@ -73,12 +61,6 @@ class Executor:
 
 
 class Aclnn(Streams):
-    releasing = (
-        Streams.releasing
-        | {f"aclDestroy{kind}" for kind in (*_KINDS, "AclOpExecutor")}
-        | set(OPERATIONS)
-    )
-
     def aclnnInit(self, _config: Any) -> int:
         return 0
 
@@ -115,7 +97,7 @@ class Aclnn(Streams):
         tensor = Tensor(dtype, shape, strides, offset, layout, self._address(data))
         if tensor.size and offset + tensor.reach > math.prod(storage):
             raise Misuse(f"shape {shape} with strides {strides} leaves its storage {storage}")
-        return self._new(tensor, "aclTensor *")
+        return self._new(tensor)
 
     def aclDestroyTensor(self, handle: Any) -> int:
         if handle:
@@ -125,7 +107,7 @@ class Aclnn(Streams):
     def aclCreateTensorList(self, handles: Any, count: int) -> Any:
         addresses = list(map(self._address, self._integers(handles, count)))
         members = [self._get(Tensor, address) for address in addresses]
-        return self._new(TensorList(members, addresses), "aclTensorList *")
+        return self._new(TensorList(members, addresses))
 
     def aclDestroyTensorList(self, handle: Any) -> int:
         """The members go too."""
@@ -134,24 +116,20 @@ class Aclnn(Streams):
         return 0
 
     def aclCreateIntArray(self, values: Any, count: int) -> Any:
-        return self._new(IntArray(self._integers(values, count)), "aclIntArray *")
+        return self._new(IntArray(self._integers(values, count)))
 
     def aclDestroyIntArray(self, handle: Any) -> int:
-        if handle:
-            self._take(IntArray, handle)
-        return 0
+        return self._discard(IntArray, handle)
 
     def aclCreateScalar(self, value: Any, code: int) -> Any:
         self._given(value)
         need(TYPES.get(code) in PLAIN_TYPES, f"a scalar cannot have type {code}")
         dtype = storage_type(TYPES[code])
         number = np.frombuffer(self.ffi.buffer(value, dtype.itemsize), dtype)[0]
-        return self._new(Scalar(complex(number)), "aclScalar *")
+        return self._new(Scalar(complex(number)))
 
     def aclDestroyScalar(self, handle: Any) -> int:
-        if handle:
-            self._take(Scalar, handle)
-        return 0
+        return self._discard(Scalar, handle)
 
     def _plan(self, operation: str, plan: Callable[..., Job], arguments: Any) -> Executor:
         self._current()
@@ -185,9 +163,11 @@ class Aclnn(Streams):
     def _phase_one(self, operation: str, *arguments: Any) -> int:
         *operands, size, handle = arguments
         need(size and handle, "workspaceSize or executor is NULL", status.NN_NULLPTR)
+        if operation == "aclnnGroupedMatmulV4":  # V5 without tuningConfig, before the 3 outputs
+            operands.insert(-3, self.ffi.NULL)
         self._thread.planned = None
         executor = self._thread.planned = self._plan(operation, OPERATIONS[operation], operands)
-        size[0], handle[0] = executor.workspace, self._new(executor, "aclOpExecutor *")
+        size[0], handle[0] = executor.workspace, self._new(executor)
         return 0
 
     def _bind(self, executor: Executor) -> tuple[Callable[[], None], list[Span]]:
@@ -251,7 +231,7 @@ class Aclnn(Streams):
     def aclnnConvertWeightToINT4PackGetWorkspaceSize(self, *arguments: Any) -> int:
         """Does all the work at once, and writes neither the size nor the executor."""
         run, spans = self._bind(self._plan("", _weight_quant.pack_int4, arguments[:2]))
-        return self._submit(run, spans, paged=False)
+        return self._submit(run, spans, None)
 
     def aclnnConvertWeightToINT4Pack(self, *_arguments: Any) -> int:
         return 0

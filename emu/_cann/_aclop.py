@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from emu._cann import _status as status
+from emu._cann._elements import BF16, PLAIN_TYPES, TYPES, bytes_of, storage_type
 from emu._cann._matrix_diag import Band
 from emu._cann._memory import DEVICE_BASE, Span
 from emu._cann._status import need
 from emu._cann._streams import Streams
-from emu._cann._tensors import BF16, ND, PLAIN_TYPES, TYPES, Shape, bytes_of, storage_type
+from emu._cann._tensors import ND, Shape
 from emu._runtime import Misuse
 from npumat._dtypes import Array
 
@@ -53,12 +54,6 @@ def _check(condition: object, reason: str) -> None:
 
 
 class Aclop(Streams):
-    releasing = Streams.releasing | {
-        "aclDestroyDataBuffer",
-        "aclDestroyTensorDesc",
-        "aclopDestroyAttr",
-    }
-
     def _required_text(self, pointer: Any) -> str:
         self._given(pointer)
         return self._text(pointer)
@@ -69,7 +64,7 @@ class Aclop(Streams):
         return bytes(self.ffi.buffer(self.ffi.cast("char *", address), size))
 
     def aclCreateDataBuffer(self, data: Any, size: int) -> Any:
-        return self._new(DataBuffer(self._address(data), size), "aclDataBuffer *")
+        return self._new(DataBuffer(self._address(data), size))
 
     def aclDestroyDataBuffer(self, handle: Any) -> int:
         self._take(DataBuffer, handle)
@@ -79,11 +74,10 @@ class Aclop(Streams):
         need(rank == 0 or (rank > 0 and dims), "numDims or dims is wrong", status.INVALID_PARAM)
         shape = tuple(self.ffi.unpack(dims, rank)) if rank else ()
         desc = TensorDesc(TYPES.get(code, f"unknown type {code}"), shape, layout)
-        return self._new(desc, "aclTensorDesc *")
+        return self._new(desc)
 
     def aclDestroyTensorDesc(self, handle: Any) -> None:
-        if handle:
-            self._take(TensorDesc, handle)
+        self._discard(TensorDesc, handle)
 
     def aclSetTensorConst(self, handle: Any, data: Any, length: int) -> int:
         desc = self._get(TensorDesc, handle)
@@ -105,11 +99,10 @@ class Aclop(Streams):
         return max(0, self._get(TensorDesc, handle).nbytes) if handle else 0
 
     def aclopCreateAttr(self) -> Any:
-        return self._new(OpAttr(), "aclopAttr *")
+        return self._new(OpAttr())
 
     def aclopDestroyAttr(self, handle: Any) -> None:
-        if handle:
-            self._take(OpAttr, handle)
+        self._discard(OpAttr, handle)
 
     def aclopSetAttrInt(self, handle: Any, name: Any, value: object) -> int:
         self._get(OpAttr, handle).values[self._required_text(name)] = value

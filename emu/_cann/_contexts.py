@@ -21,7 +21,7 @@ from emu._runtime import Misuse, Refusal, Runtime
 T = TypeVar("T")
 SATURATION, INF_NAN = 0, 1
 _HANDLE_BASE = 0x00B0_0000_0000_0000
-_PACKAGES = (b"runtime", b"opbase", b"ops_math", b"ops_nn", b"ops_transformer", b"ge-executor")
+_PACKAGES = (b"runtime", b"opbase", b"ops_math", b"ops_nn", b"ops_transformer", b"ge_executor")
 
 
 class Task(NamedTuple):
@@ -58,7 +58,6 @@ class Contexts(Runtime):
     misuse_code = status.INVALID_PARAM
     failure_code = status.INTERNAL_ERROR
     timeout_code = status.SYNC_TIMEOUT
-    releasing = frozenset({"aclrtResetDevice", "aclrtResetDeviceForce", "aclrtDestroyContext"})
 
     def __init__(self, chip: str, faults: Faults | None, soc: str | None, devices: int) -> None:
         super().__init__(get_ffi(), chip, faults)
@@ -91,7 +90,7 @@ class Contexts(Runtime):
             return dict(+counts)
 
     def _exports(self, name: str) -> bool:
-        return hasattr(self, name) and self.platform.exports(name)
+        return super()._exports(name) and self.platform.exports(name)
 
     def _failed(self, name: str, code: int, reason: str) -> None:
         if name != "aclGetRecentErrMsg":
@@ -104,10 +103,10 @@ class Contexts(Runtime):
 
     # Handles are never reused, so a stale one is always found out.
 
-    def _new(self, value: object, c_type: str = "void *") -> Any:
+    def _new(self, value: object) -> Any:
         handle = next(self._handles)
         self._objects[handle] = value
-        return self.ffi.cast(c_type, handle)
+        return self.ffi.cast("void *", handle)
 
     def _get(self, kind: type[T], pointer: Any, null: int = status.INVALID_PARAM) -> T:
         value = self._objects.get(self._address(pointer))
@@ -120,6 +119,12 @@ class Contexts(Runtime):
         value = self._get(kind, pointer)
         del self._objects[self._address(pointer)]
         return value
+
+    def _discard(self, kind: type, pointer: Any) -> int:
+        """Destroy an object, for the functions that accept NULL."""
+        if pointer:
+            self._take(kind, pointer)
+        return 0
 
     def _given(self, *pointers: Any) -> None:
         need(all(pointers), "a required pointer is NULL", status.INVALID_PARAM)
@@ -203,9 +208,7 @@ class Contexts(Runtime):
 
     def _check_package(self, name: Any, result: Any) -> None:
         self._given(name, result)
-        known = self.ffi.string(name).replace(b"_", b"-") in (
-            package.replace(b"_", b"-") for package in _PACKAGES
-        )
+        known = self.ffi.string(name).replace(b"-", b"_") in _PACKAGES
         need(known, "no such package is installed", status.INVALID_FILE)
 
     def aclsysGetVersionStr(self, package: Any, text: Any) -> int:

@@ -6,23 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emu._cann._elements import BF16, F16, F32, FLOATS
 from emu._cann._platform import MODERN, V9_1, Platform
 from emu._cann._status import need
-from emu._cann._tensors import (
-    BF16,
-    F16,
-    F32,
-    FLOATS,
-    Job,
-    Kernel,
-    Scalar,
-    Shape,
-    Tensor,
-    broadcast,
-    check_dense,
-    check_rank,
-    check_type,
-)
+from emu._cann._tensors import Job, Kernel, Scalar, Shape, Tensor, broadcast, check
 from npumat._dtypes import Array
 
 KEEP_DTYPE, ALLOW_DOWN_PRECISION, USE_FP16, USE_HF32, USE_FP32_ADD = range(5)
@@ -51,7 +38,7 @@ def _cube(platform: Platform, a: Tensor, b: Tensor, out: Tensor, math: int, stri
     """`strict` operations refuse a cubeMathType that does not apply; the others ignore it."""
     platform.runs("matrix products", *MODERN, "310P", "910")
     for name, tensor in (("the left operand", a), ("the right operand", b), ("out", out)):
-        check_type(name, tensor, *(FLOATS if platform.modern else (F16, F32)))
+        check(name, tensor, *(FLOATS if platform.modern else (F16, F32)))
     mixed = a.dtype != b.dtype
     allowed = platform.is_950 or not (mixed and BF16 in (a.dtype, b.dtype))
     need(allowed, f"{platform.soc} does not mix bfloat16 with another type")
@@ -72,15 +59,15 @@ def _cube(platform: Platform, a: Tensor, b: Tensor, out: Tensor, math: int, stri
 
 
 def _shape(a: Tensor, b: Tensor, *ranks: int) -> Shape:
-    check_rank("the left operand", a, ranks)
-    check_rank("the right operand", b, ranks)
+    check("the left operand", a, ranks=ranks)
+    check("the right operand", b, ranks=ranks)
     need(a.shape[-1] == b.shape[-min(2, b.rank)], f"K differs between {a.shape} and {b.shape}")
     columns = b.shape[-1:] if b.rank > 1 else ()
     return broadcast(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + columns
 
 
 def _job(cube: _Cube, a: Tensor, b: Tensor, out: Tensor, *ranks: int) -> Job:
-    check_dense("out", out, _shape(a, b, *ranks))
+    check("out", out, shapes=[_shape(a, b, *ranks)])
 
     def run(kernel: Kernel) -> None:
         left, right = np.atleast_2d(kernel.read(a)), kernel.read(b)
@@ -113,9 +100,8 @@ def addmm(
     math: int,
 ) -> Job:
     cube = _cube(platform, mat1, mat2, out, math, False)
-    check_type("self", self, *(FLOATS if platform.modern else (F16, F32)))
-    check_rank("self", self, (1, 2))
-    check_dense("out", out, _shape(mat1, mat2, 2))
+    check("self", self, *(FLOATS if platform.modern else (F16, F32)), ranks=[1, 2])
+    check("out", out, shapes=[_shape(mat1, mat2, 2)])
     need(broadcast(self.shape, out.shape) == out.shape, f"self {self.shape} is larger than out")
     of_self, of_product = np.float32(beta.value.real), np.float32(alpha.value.real)
     # Only a plain row of bias joins the sums before they are rounded.

@@ -1,4 +1,4 @@
-"""The narrow element types and the MX product, independent of npumat's own codecs."""
+"""Element types, their storage, and the MX product, independent of npumat's own codecs."""
 
 from __future__ import annotations
 
@@ -7,12 +7,24 @@ from functools import cache
 
 import numpy as np
 
-from npumat._dtypes import Array
+from npumat._dtypes import Array, DType, by_name
 
+F16, BF16, F32 = "float16", "bfloat16", "float32"
+FLOATS = (F16, BF16, F32)
 E4M3, E5M2, E8M0 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
 E2M1, E1M2 = "float4_e2m1fn", "float4_e1m2fn"
 FP8, FP4 = (E4M3, E5M2), (E2M1, E1M2)
 BLOCK = 32
+
+#: By aclDataType: the types that NumPy holds as they are, and those that it holds as codes.
+_PLAIN = {0: F32, 1: F16, 2: "int8", 3: "int32", 4: "uint8", 6: "int16", 7: "uint16", 8: "uint32"}
+_PLAIN |= {9: "int64", 10: "uint64", 11: "float64", 12: "bool", 27: BF16}
+_PLAIN |= {16: "complex64", 17: "complex128"}
+_CODED = {29: "int4", 34: "hifloat8", 35: E5M2, 36: E4M3, 37: E8M0, 40: E2M1, 41: E1M2}
+_CODED |= {38: "float6_e3m2fn", 39: "float6_e2m3fn"}
+TYPES = _PLAIN | _CODED
+PLAIN_TYPES = frozenset(_PLAIN.values())
+NIBBLES = ("int4", *FP4)
 
 #: Exponent bits, mantissa bits and bias.
 _FIELDS = {E4M3: (4, 3, 7), E5M2: (5, 2, 15), E2M1: (2, 1, 1), E1M2: (1, 2, 1)}
@@ -22,8 +34,14 @@ def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
 
-def round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step
+def storage_type(dtype: str) -> DType:
+    return by_name(dtype if dtype in PLAIN_TYPES else "uint8")
+
+
+def bytes_of(dtype: str, count: int) -> int:
+    if dtype in NIBBLES:
+        return ceil_div(count, 2)
+    return count * (2 if dtype == BF16 else storage_type(dtype).itemsize)
 
 
 @cache

@@ -4,23 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from emu._cann._elements import BF16, F16, F32, FLOATS
 from emu._cann._platform import MODERN, Platform
 from emu._cann._status import modelled, need
-from emu._cann._tensors import (
-    BF16,
-    F16,
-    F32,
-    FLOATS,
-    IntArray,
-    Job,
-    Kernel,
-    Tensor,
-    TensorList,
-    check_dense,
-    check_inner,
-    check_rank,
-    check_type,
-)
+from emu._cann._tensors import IntArray, Job, Kernel, Tensor, TensorList, check, check_inner
 from emu._runtime import Misuse
 
 SPLIT_M, SPLIT_K = 0, 2
@@ -28,9 +15,7 @@ ENDS, COUNTS = 0, 1
 
 
 def _check_groups(groups: Tensor) -> int:
-    check_type("groupList", groups, "int64")
-    check_rank("groupList", groups, (1,))
-    check_dense("groupList", groups)
+    check("groupList", groups, "int64", ranks=[1], dense=True)
     need(1 <= groups.size <= 1024, f"groupList must have 1 to 1024 entries, not {groups.size}")
     return groups.size
 
@@ -51,7 +36,7 @@ def _only(name: str, tensors: TensorList) -> Tensor:
     return tensors.members[0]
 
 
-def v4(
+def matmul(
     platform: Platform,
     x: TensorList,
     weight: TensorList,
@@ -69,10 +54,12 @@ def v4(
     group_type: int,
     list_type: int,
     activation: int,
+    tuningConfig: IntArray | None,
     out: TensorList,
     featureOut: TensorList | None,
     scaleOut: TensorList | None,
 ) -> Job:
+    need(not (tuningConfig and platform.is_950), f"{platform.soc} takes no tuningConfig")
     platform.runs("grouped products", *MODERN, "310P")
     modelled(platform.modern, f"grouped products on {platform.soc}")
     quantised = scale or offset or antiquantScale or antiquantOffset or perTokenScale
@@ -85,11 +72,11 @@ def v4(
     need(list_type in (ENDS, COUNTS), f"groupListType must be 0 or 1, not {list_type}")
     need(groupList, "groupList is NULL")
     assert groupList
-    check_type("x", a, *FLOATS)
-    check_type("weight", b, a.dtype)
-    check_type("out", y, a.dtype)
-    check_rank("x", a, (2,))
-    check_rank("weight", b, (3 if group_type == SPLIT_M else 2,))
+    check("x", a, *FLOATS)
+    check("weight", b, a.dtype)
+    check("out", y, a.dtype)
+    check("x", a, ranks=[2])
+    check("weight", b, ranks=[3 if group_type == SPLIT_M else 2])
     need(a.shape[1] == b.shape[-2], f"K differs between x {a.shape} and weight {b.shape}")
     need(a.shape[1] or (group_type == SPLIT_M and not y.size), "K must not be 0")
     if not platform.is_950:
@@ -101,7 +88,7 @@ def v4(
     need(not bias, "groupType 2 takes no bias")
     need(a.transposed, f"groupType 2 needs x transposed, but it is {a.shape} by {a.strides}")
     need(not b.transposed, "groupType 2 needs a weight that is not transposed")
-    check_dense("out", y, (_check_groups(groupList), a.shape[0], b.shape[1]))
+    check("out", y, shapes=[(_check_groups(groupList), a.shape[0], b.shape[1])])
 
     def run(kernel: Kernel) -> None:
         left, right = kernel.read(a), kernel.read(b)
@@ -123,10 +110,9 @@ def _split_m(
     experts, _, n = weight.shape
     need(_check_groups(groups) == experts, f"groupList must have {experts} entries, as weight has")
     need(not x.transposed, "groupType 0 needs an x that is not transposed")
-    check_dense("out", out, (x.shape[0], n))
+    check("out", out, shapes=[(x.shape[0], n)])
     usual = F16 if x.dtype == F16 else F32
-    check_type("bias", bias, *((x.dtype, F32) if platform.is_950 else (usual,)))
-    check_dense("bias", bias, (experts, n))
+    check("bias", bias, *((x.dtype, F32) if platform.is_950 else (usual,)), shapes=[(experts, n)])
 
     def run(kernel: Kernel) -> None:
         """Rows after the last group are left as they were."""
@@ -138,36 +124,6 @@ def _split_m(
             result[part] = kernel.rounded(sums, out.dtype)
 
     return Job([out], run)
-
-
-def v5(
-    platform: Platform,
-    x: TensorList,
-    weight: TensorList,
-    bias: TensorList | None,
-    scale: TensorList | None,
-    offset: TensorList | None,
-    antiquantScale: TensorList | None,
-    antiquantOffset: TensorList | None,
-    perTokenScale: TensorList | None,
-    groupList: Tensor | None,
-    activationInput: TensorList | None,
-    activationScale: TensorList | None,
-    activationOffset: TensorList | None,
-    split_item: int,
-    group_type: int,
-    list_type: int,
-    activation: int,
-    tuning: IntArray | None,
-    out: TensorList,
-    featureOut: TensorList | None,
-    scaleOut: TensorList | None,
-) -> Job:
-    """V4 with a hint for the tiling."""
-    arguments = dict(locals())
-    del arguments["tuning"]
-    need(not (tuning and platform.is_950), f"{platform.soc} takes no tuningConfig")
-    return v4(**arguments)
 
 
 def add(
@@ -183,15 +139,15 @@ def add(
     platform.runs("aclnnGroupedMatmulAdd", *MODERN)
     flags = transpose_x and not transpose_weight and group_type == SPLIT_K
     need(flags, "transposeX, transposeWeight and groupType must be true, false and 2")
-    check_type("x", x, F16, BF16)
-    check_type("weight", weight, x.dtype)
-    check_type("yRef", yRef, F32)
+    check("x", x, F16, BF16)
+    check("weight", weight, x.dtype)
+    check("yRef", yRef, F32)
     for name, tensor in (("x", x), ("weight", weight)):
-        check_rank(name, tensor, (2,))
+        check(name, tensor, ranks=[2])
         need(tensor.shape[1] <= 65535, f"the last axis of {name} is longer than 65535")
     (rows, m), n, experts = x.shape, weight.shape[1], _check_groups(groupList)
     need(weight.shape[0] == rows, f"the rows differ between x {x.shape} and weight {weight.shape}")
-    check_dense("yRef", yRef, (experts, m, n), *([] if platform.is_950 else [(experts * m, n)]))
+    check("yRef", yRef, shapes=[(experts, m, n), *([] if platform.is_950 else [(experts * m, n)])])
 
     def run(kernel: Kernel) -> None:
         left, right = kernel.read(x), kernel.read(weight)

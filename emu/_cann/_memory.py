@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emu._cann._elements import round_up
 from emu._runtime import Misuse
+from npumat._arrays import round_up
 from npumat._dtypes import Array
 
 #: No process can map these addresses, so reading one from the host crashes, as with a card.

@@ -4,21 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from emu._cann._elements import BLOCK, E8M0, FP4, FP8, ceil_div, values_of
+from emu._cann._elements import BF16, BLOCK, E8M0, F16, F32, FP4, FP8, TYPES, ceil_div, values_of
 from emu._cann._platform import V9_1, Platform
 from emu._cann._status import need
-from emu._cann._tensors import (
-    BF16,
-    F16,
-    F32,
-    TYPES,
-    Job,
-    Kernel,
-    Tensor,
-    check_dense,
-    check_rank,
-    check_type,
-)
+from emu._cann._tensors import Job, Kernel, Tensor, check
 from npumat._dtypes import Array
 
 
@@ -35,8 +24,7 @@ def dynamic_mx_quant(
 ) -> Job:
     platform.runs("aclnnDynamicMxQuant", "950")
     recent, dtype, rounding = platform.version >= V9_1, TYPES.get(code, ""), round_mode or "rint"
-    check_type("x", x, F16, BF16, *([F32] if recent else []))
-    check_rank("x", x, range(1, 8))
+    check("x", x, F16, BF16, *([F32] if recent else []), ranks=range(1, 8))
     need(-x.rank <= axis < x.rank, f"axis {axis} is out of range for {x.shape}")
     axis %= x.rank
     need(dtype in FP8 + FP4, f"dstType must be 35, 36, 40 or 41, not {code}")
@@ -48,10 +36,8 @@ def dynamic_mx_quant(
     need(algorithm == 0 or (algorithm == 1 and dtype in FP8), f"scaleAlg cannot be {algorithm}")
     need(dtype in FP8 or x.shape[-1] % 2 == 0, "fp4 needs an even last axis")
     pairs = ceil_div(x.shape[axis], 2 * block)
-    check_type("y", y, dtype)
-    check_dense("y", y, x.shape)
-    check_type("mxscale", mxscale, E8M0)
-    check_dense("mxscale", mxscale, (*x.shape[:axis], pairs, *x.shape[axis + 1 :], 2))
+    check("y", y, dtype, shapes=[x.shape])
+    check("mxscale", mxscale, E8M0, shapes=[(*x.shape[:axis], pairs, *x.shape[axis + 1 :], 2)])
     flushes = recent and algorithm == 0 and axis == x.rank - 1
 
     def run(kernel: Kernel) -> None:

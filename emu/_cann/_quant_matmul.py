@@ -6,24 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emu._cann._elements import BLOCK, E2M1, E4M3, E8M0, FP8, ceil_div, mx_product, values_of
-from emu._cann._platform import MODERN, V9_0, V9_1, Platform
-from emu._cann._status import modelled, need
-from emu._cann._tensors import (
+from emu._cann._elements import (
     BF16,
+    BLOCK,
+    E2M1,
+    E4M3,
+    E8M0,
     F16,
     F32,
     FLOATS,
-    Job,
-    Kernel,
-    Shape,
-    Tensor,
-    broadcast,
-    check_dense,
-    check_inner,
-    check_rank,
-    check_type,
+    FP8,
+    ceil_div,
+    mx_product,
+    values_of,
 )
+from emu._cann._platform import MODERN, V9_0, V9_1, Platform
+from emu._cann._status import modelled, need
+from emu._cann._tensors import Job, Kernel, Shape, Tensor, broadcast, check, check_inner
 from npumat._dtypes import Array
 
 _WORDS = ("uint64", "int64")
@@ -123,13 +122,13 @@ def _check_operands(platform: Platform, a: _Operand, b: _Operand, out: Tensor) -
     platform.runs("quantised products", *MODERN, "310P")
     modelled(platform.modern, f"the NZ weights that {platform.soc} needs")
     for name, tensor, *_ in (a, b):
-        check_rank(name, tensor, range(2, 7))
-        check_dense(name, tensor, or_transposed=True)
+        check(name, tensor, ranks=range(2, 7), dense=True, or_transposed=True)
         need(tensor.size or platform.is_950, f"{name} is empty")
         if not platform.is_950:
             check_inner(name, tensor)
     need(a.k == b.k != 0, f"K must be the same and not 0, but x1 has {a.k} and x2 has {b.k}")
-    check_dense("out", out, (*broadcast(a.tensor.shape[:-2], b.tensor.shape[:-2]), a.rows, b.rows))
+    batch = broadcast(a.tensor.shape[:-2], b.tensor.shape[:-2])
+    check("out", out, shapes=[(*batch, a.rows, b.rows)])
 
 
 def _bias_shapes(platform: Platform, out: Tensor) -> list[Shape]:
@@ -150,7 +149,7 @@ def _int8(
     others = ("int4", "int32", *((*FP8, E2M1, "hifloat8") if platform.is_950 else ()))
     for name, tensor, *_ in (a, b):
         modelled(tensor.dtype not in others, f"{tensor.dtype} operands without MX scales")
-        check_type(name, tensor, "int8")
+        check(name, tensor, "int8")
     mode = _INT8_MODES.get((out.dtype, a.scale is not None))
     need(mode, f"out cannot be {out.dtype} {'with' if a.scale else 'without'} a scale for x1")
     assert mode
@@ -158,15 +157,11 @@ def _int8(
     scale, (scale_types, bias_types) = b.scale, mode
     if platform.is_950 and out.dtype == BF16 and not a.scale and scale.dtype in _WORDS:
         scale_types, bias_types = _INT8_MODES[F16, False]
-    check_type("the scale of x1", a.scale, F32)
-    check_dense("the scale of x1", a.scale, (a.rows,))
-    check_type("the scale of x2", scale, *scale_types)
-    check_dense("the scale of x2", scale, (1,), (b.rows,))
+    check("the scale of x1", a.scale, F32, shapes=[(a.rows,)])
+    check("the scale of x2", scale, *scale_types, shapes=[(1,), (b.rows,)])
     need(not offset or out.dtype == "int8", "the offset must be NULL unless out is int8")
-    check_type("the offset", offset, F32)
-    check_dense("the offset", offset, (1,), (b.rows,))
-    check_type("bias", bias, *bias_types)
-    check_dense("bias", bias, *_bias_shapes(platform, out))
+    check("the offset", offset, F32, shapes=[(1,), (b.rows,)])
+    check("bias", bias, *bias_types, shapes=_bias_shapes(platform, out))
 
     def run(kernel: Kernel) -> None:
         sums = kernel.product(a.read(kernel), b.read(kernel).swapaxes(-1, -2))
@@ -200,7 +195,7 @@ def _check_mx_scale(operand: _Operand) -> None:
     name, scale = f"{operand.name}Scale", operand.scale
     need(scale, f"{name} is NULL")
     assert scale
-    check_type(name, scale, E8M0)
+    check(name, scale, E8M0)
     rows, pairs = operand.rows, ceil_div(operand.k, 2 * BLOCK)
     shape = (rows, pairs, 2) if operand.k_last else (pairs, rows, 2)
     need(scale.shape == shape, f"{name} must have shape {shape}, not {scale.shape}")
@@ -216,9 +211,8 @@ def _mx(platform: Platform, a: _Operand, b: _Operand, bias: Tensor | None, out: 
         step = 64 if old else 8
         need(a.k_inner and b.k_inner and out.rank == 2, "e4m3 x e2m1 takes (M, K) x (N, K) only")
         need(k % step == 0, f"K must be a multiple of {step} for e4m3 x e2m1, not {k}")
-        check_type("out", out, *((BF16,) if old else (BF16, F16)))
-        check_type("bias", bias, out.dtype)
-        check_dense("bias", bias, (1, b.rows))
+        check("out", out, *((BF16,) if old else (BF16, F16)))
+        check("bias", bias, out.dtype, shapes=[(1, b.rows)])
     else:
         if types == (E2M1, E2M1):
             inner = [k if x.k_inner else x.rows for x in (a, b)]
@@ -228,9 +222,8 @@ def _mx(platform: Platform, a: _Operand, b: _Operand, bias: Tensor | None, out: 
             need(k > 2, "K must be above 2 for fp4")
         else:
             need(set(types) <= set(FP8), f"there is no MX product of {types[0]} and {types[1]}")
-        check_type("out", out, *FLOATS)
-        check_type("bias", bias, F32)
-        check_dense("bias", bias, *_bias_shapes(platform, out))
+        check("out", out, *FLOATS)
+        check("bias", bias, F32, shapes=_bias_shapes(platform, out))
 
     def run(kernel: Kernel) -> None:
         batch = out.shape[:-2]

@@ -37,17 +37,6 @@ class Event:
 
 
 class Streams(Contexts):
-    # A wait that fails still ends the queued work, unfinished, as a failed kernel does.
-    releasing = Contexts.releasing | {
-        "aclrtDestroyStream",
-        "aclrtDestroyEvent",
-        "aclrtFree",
-        "aclrtFreeHost",
-        "aclrtSynchronizeStream",
-        "aclrtSynchronizeStreamWithTimeout",
-        "aclrtSynchronizeDevice",
-    }
-
     def _stream(self, handle: Any) -> Stream:
         context = self._current()
         stream = self._get(Stream, handle) if handle else context.stream
@@ -201,7 +190,9 @@ class Streams(Contexts):
             return np.frombuffer(self.ffi.buffer(pointer, count), np.uint8), []
         return span.data, [span]
 
-    def _copy(self, to: Any, room: int, source: Any, count: int, kind: int, *queue: Stream) -> int:
+    def aclrtMemcpy(
+        self, to: Any, room: int, source: Any, count: int, kind: int, stream: Stream | None = None
+    ) -> int:
         self._current()
         need(count <= room, f"count {count} exceeds destMax {room}", status.RT_PARAM_INVALID)
         known = kind in _DIRECTIONS or kind == _BY_ADDRESS
@@ -214,50 +205,53 @@ class Streams(Contexts):
         if ends != _DIRECTIONS.get(kind, ends):
             origin, target = ("device" if end else "host" for end in ends)
             raise Misuse(f"kind {kind} does not copy from {origin} to {target} memory")
-        # The host can change page-locked memory behind our back; queued work must not have to.
-        watched = queue and read and not ends[0] and not read[0].block.pending
-        promised = old.copy() if watched else old
+        # Catch a host that changes page-locked memory before its queued copy has run. Other
+        # queued work may change it lawfully, so only memory with none pending is compared.
+        watched = stream and read and not ends[0] and not read[0].block.pending
+        snapshot = old.copy() if watched else old
 
         def run() -> None:
-            if promised is not old and not np.array_equal(old, promised):
+            if snapshot is not old and not np.array_equal(old, snapshot):
                 raise Misuse("the source of a queued copy was changed before the copy ran")
             new[...] = old
 
-        return self._submit(run, read + written, not (read and written), *queue)
+        return self._submit(run, read + written, stream, pageable=not (read and written))
 
-    def _submit(self, run: Callable[[], None], spans: list[Span], paged: bool, *on: Stream) -> int:
-        """Queue `run` on the stream, if one is given; `paged` host memory makes the call wait."""
-        if on and not paged:
-            self._enqueue(on[0], run, spans)
+    def _submit(
+        self,
+        run: Callable[[], None],
+        spans: list[Span],
+        stream: Stream | None,
+        pageable: bool = False,
+    ) -> int:
+        """Queue `run` on the stream, or run it now if there is none or its memory is pageable."""
+        if stream and not pageable:
+            self._enqueue(stream, run, spans)
             return 0
-        if on:
+        if stream:
             if self.platform.version < V8_5:
                 raise Misuse("asynchronous calls need host memory from aclrtMallocHost")
-            self._drain(on[0])
+            self._drain(stream)
         for span in spans:
             span.check_idle()
         run()
         return 0
 
-    def _fill(self, pointer: Any, room: int, value: int, count: int, *queue: Stream) -> int:
+    def aclrtMemset(
+        self, pointer: Any, room: int, value: int, count: int, stream: Stream | None = None
+    ) -> int:
         self._current()
         need(count <= room, f"count {count} exceeds maxCount {room}", status.RT_PARAM_INVALID)
         if not count:
             return 0
         data, spans = self._bytes(pointer, count, writes=True)
         need(spans, "the memory must come from the runtime", status.RT_PARAM_INVALID)
-        return self._submit(lambda: data.fill(value & 0xFF), spans, False, *queue)
-
-    def aclrtMemcpy(self, to: Any, room: int, source: Any, count: int, kind: int) -> int:
-        return self._copy(to, room, source, count, kind)
+        return self._submit(lambda: data.fill(value & 0xFF), spans, stream)
 
     def aclrtMemcpyAsync(
         self, to: Any, room: int, source: Any, count: int, kind: int, stream: Any
     ) -> int:
-        return self._copy(to, room, source, count, kind, self._stream(stream))
-
-    def aclrtMemset(self, pointer: Any, room: int, value: int, count: int) -> int:
-        return self._fill(pointer, room, value, count)
+        return self.aclrtMemcpy(to, room, source, count, kind, self._stream(stream))
 
     def aclrtMemsetAsync(self, pointer: Any, room: int, value: int, count: int, stream: Any) -> int:
-        return self._fill(pointer, room, value, count, self._stream(stream))
+        return self.aclrtMemset(pointer, room, value, count, self._stream(stream))

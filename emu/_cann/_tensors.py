@@ -9,47 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emu._cann._elements import (
-    E1M2,
-    E2M1,
-    E4M3,
-    E5M2,
-    E8M0,
-    FP4,
-    ceil_div,
-    pack_nibbles,
-    unpack_nibbles,
-)
-from emu._cann._status import need
-from npumat._dtypes import Array, DType, by_name
+from emu._cann._elements import F16, NIBBLES, pack_nibbles, storage_type, unpack_nibbles
+from emu._cann._status import NN_INVALID, need
+from emu._runtime import Refusal
+from npumat._dtypes import Array
 
-F16, BF16, F32 = "float16", "bfloat16", "float32"
-FLOATS = (F16, BF16, F32)
-INTEGERS = ("int8", "int16", "int32", "int64", "uint8")
-COMPLEX = ("complex64", "complex128")
+#: ACL_FORMAT_ND.
 ND = 2
 
-#: By aclDataType: the types that NumPy holds as they are, and those that it holds as codes.
-_PLAIN = {0: F32, 1: F16, 2: "int8", 3: "int32", 4: "uint8", 6: "int16", 7: "uint16", 8: "uint32"}
-_PLAIN |= {9: "int64", 10: "uint64", 11: "float64", 12: "bool", 27: BF16}
-_PLAIN |= {16: "complex64", 17: "complex128"}
-_CODED = {29: "int4", 34: "hifloat8", 35: E5M2, 36: E4M3, 37: E8M0, 40: E2M1, 41: E1M2}
-_CODED |= {38: "float6_e3m2fn", 39: "float6_e2m3fn"}
-TYPES = _PLAIN | _CODED
-PLAIN_TYPES = frozenset(_PLAIN.values())
-_NIBBLES = ("int4", *FP4)
-
 Shape = tuple[int, ...]
-
-
-def storage_type(dtype: str) -> DType:
-    return by_name(dtype if dtype in PLAIN_TYPES else "uint8")
-
-
-def bytes_of(dtype: str, count: int) -> int:
-    if dtype in _NIBBLES:
-        return ceil_div(count, 2)
-    return count * (2 if dtype == BF16 else storage_type(dtype).itemsize)
 
 
 def dense_strides(shape: Shape) -> Shape:
@@ -123,27 +91,33 @@ class IntArray:
     values: Shape
 
 
-def check_type(name: str, tensor: Tensor | None, *types: str) -> None:
-    """Like the other checks, this passes an optional tensor that is absent."""
-    if tensor:
-        need(tensor.dtype in types, f"{name} must be {' or '.join(types)}, not {tensor.dtype}")
-
-
-def check_rank(name: str, tensor: Tensor, ranks: Collection[int]) -> None:
-    need(tensor.rank in ranks, f"{name} must have a rank in {list(ranks)}, not {tensor.rank}")
-
-
-def check_dense(
-    name: str, tensor: Tensor | None, *shapes: Shape, or_transposed: bool = False
+def check(
+    name: str,
+    tensor: Tensor | None,
+    *types: str,
+    ranks: Collection[int] = (),
+    shapes: Collection[Shape] = (),
+    dense: bool = False,
+    or_transposed: bool = False,
 ) -> None:
-    """The tensor has no gaps, and one of `shapes` if any is given."""
+    """Refuse a tensor that has none of the `types`, `ranks` or `shapes` given. None passes.
+
+    With `shapes` or `dense`, it must also be contiguous, or with `or_transposed` transposed.
+    """
     if tensor is None:
         return
-    if shapes and tensor.shape not in shapes:
-        need(False, f"{name} must have shape {' or '.join(map(str, shapes))}, not {tensor.shape}")
-    if not (tensor.contiguous or (or_transposed and tensor.transposed)):
+    if types and tensor.dtype not in types:
+        reason = f"be {' or '.join(types)}, not {tensor.dtype}"
+    elif ranks and tensor.rank not in ranks:
+        reason = f"have a rank in {list(ranks)}, not {tensor.rank}"
+    elif shapes and tensor.shape not in shapes:
+        reason = f"have shape {' or '.join(map(str, shapes))}, not {tensor.shape}"
+    elif (shapes or dense) and not (tensor.contiguous or (or_transposed and tensor.transposed)):
         wanted = "contiguous or transposed" if or_transposed else "contiguous"
-        need(False, f"{name} must be {wanted}, but has strides {tensor.strides}")
+        reason = f"be {wanted}, but has strides {tensor.strides}"
+    else:
+        return
+    raise Refusal(NN_INVALID, f"{name} must {reason}")
 
 
 def check_inner(name: str, tensor: Tensor) -> None:
@@ -167,7 +141,7 @@ class Kernel:
         if not tensor.size:
             return np.empty(tensor.shape, dtype)
         data = self.memory[tensor]
-        if tensor.dtype in _NIBBLES:
+        if tensor.dtype in NIBBLES:
             data = unpack_nibbles(data)[tensor.offset % 2 :]
         strides = [stride * dtype.itemsize for stride in tensor.strides]
         return np.ndarray(tensor.shape, dtype, data.data, strides=strides)
@@ -176,7 +150,7 @@ class Kernel:
         return self.read(tensor).astype(np.float32)
 
     def write(self, tensor: Tensor, values: Array) -> None:
-        if tensor.dtype in _NIBBLES:
+        if tensor.dtype in NIBBLES:
             self.memory[tensor][...] = pack_nibbles(values.reshape(-1))
         else:
             self.read(tensor)[...] = self.rounded(values, tensor.dtype)

@@ -4,32 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
+from emu._cann._elements import BF16, F16, F32, PLAIN_TYPES, TYPES
 from emu._cann._platform import MODERN, Platform
 from emu._cann._status import modelled, need
-from emu._cann._tensors import (
-    BF16,
-    COMPLEX,
-    F16,
-    F32,
-    INTEGERS,
-    PLAIN_TYPES,
-    TYPES,
-    Job,
-    Kernel,
-    Tensor,
-    broadcast,
-    check_dense,
-    check_rank,
-    check_type,
-)
+from emu._cann._tensors import Job, Kernel, Tensor, broadcast, check
+
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8")
+COMPLEX = ("complex64", "complex128")
 
 
 def cross(platform: Platform, self: Tensor, other: Tensor, dim: int, out: Tensor) -> Job:
     bf16 = [BF16] if platform.modern else []
-    check_type("self", self, *INTEGERS, F16, *bf16, F32, "float64", *COMPLEX)
+    check("self", self, *INTEGERS, F16, *bf16, F32, "float64", *COMPLEX)
     for name, tensor in (("self", self), ("other", other), ("out", out)):
-        check_type(name, tensor, self.dtype)
-        check_rank(name, tensor, range(1, 9))
+        check(name, tensor, self.dtype, ranks=range(1, 9))
     shape = broadcast(self.shape, other.shape)
     need(out.shape == shape, f"out must have shape {shape}, not {out.shape}")
     need(-len(shape) <= dim < len(shape), f"dim {dim} is out of range for {shape}")
@@ -45,12 +33,12 @@ def cross(platform: Platform, self: Tensor, other: Tensor, dim: int, out: Tensor
 
 
 def cast(platform: Platform, self: Tensor, code: int, out: Tensor) -> Job:
-    check_type("out", out, TYPES.get(code, f"type {code}"))
+    check("out", out, TYPES.get(code, f"type {code}"))
     types = {self.dtype, out.dtype}
     modelled(types <= PLAIN_TYPES - set(COMPLEX), f"a cast from {self.dtype} to {out.dtype}")
     if BF16 in types:
         platform.runs("bfloat16", *MODERN)
-    check_rank("self", self, range(9))
+    check("self", self, ranks=range(9))
     need(out.shape == self.shape, f"out must have shape {self.shape}, not {out.shape}")
     return Job([out], lambda kernel: kernel.write(out, kernel.read(self)))
 
@@ -59,12 +47,10 @@ def trans_quant_param(platform: Platform, scale: Tensor, offset: Tensor | None, 
     platform.runs("aclnnTransQuantParamV2", *MODERN, "310P")
     inputs = {"scale": scale} | ({"offset": offset} if offset else {})
     for name, tensor in inputs.items():
-        check_type(name, tensor, F32)
-        check_rank(name, tensor, (1, 2))
-        check_dense(name, tensor)
+        check(name, tensor, F32, ranks=[1, 2], dense=True)
         need(tensor.size, f"{name} is empty")
     shape = broadcast(scale.shape, offset.shape[-1:]) if offset else scale.shape
-    check_type("out", out, "uint64", "int64")
+    check("out", out, "uint64", "int64")
     need(out.shape == shape, f"out must have shape {shape}, not {out.shape}")
 
     def run(kernel: Kernel) -> None:

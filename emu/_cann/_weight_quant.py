@@ -4,33 +4,32 @@ from __future__ import annotations
 
 import numpy as np
 
-from emu._cann._elements import BLOCK, E2M1, E8M0, ceil_div, pack_nibbles, unpack_nibbles, values_of
-from emu._cann._platform import MODERN, V9_0, Platform
-from emu._cann._status import modelled, need
-from emu._cann._tensors import (
+from emu._cann._elements import (
     BF16,
+    BLOCK,
+    E2M1,
+    E8M0,
     F16,
     F32,
-    Job,
-    Kernel,
-    Shape,
-    Tensor,
-    check_dense,
-    check_rank,
-    check_type,
+    ceil_div,
+    pack_nibbles,
+    unpack_nibbles,
+    values_of,
 )
+from emu._cann._platform import MODERN, V9_0, Platform
+from emu._cann._status import modelled, need
+from emu._cann._tensors import Job, Kernel, Shape, Tensor, check
 from npumat._dtypes import Array
 
 
 def _weight_shape(platform: Platform, weight: Tensor) -> Shape:
     """(K, N). An int32 holds eight values of the inner axis."""
-    check_type("weight", weight, "int8", "int4", "int32", E2M1)
+    check("weight", weight, "int8", "int4", "int32", E2M1)
     if weight.dtype == E2M1:
         platform.runs("fp4 weights", "950", since=V9_0)
     elif weight.dtype != "int8":
         platform.runs("int4 weights", *MODERN)
-    check_rank("weight", weight, (2,))
-    check_dense("weight", weight, or_transposed=True)
+    check("weight", weight, ranks=[2], dense=True, or_transposed=True)
     shape, inner = list(weight.shape), 0 if weight.transposed else 1
     shape[inner] *= 8 if weight.dtype == "int32" else 1
     need(weight.dtype == "int8" or shape[inner] % 2 == 0, "the inner axis of weight must be even")
@@ -67,27 +66,23 @@ def matmul(
     k, n = _weight_shape(platform, weight)
     modelled(platform.modern, f"quantised weights on {platform.soc}")
     modelled(not (quantScale or quantOffset), "quantScale and quantOffset")
-    check_type("x", x, F16, BF16)
-    check_rank("x", x, (2,))
-    check_dense("x", x, (x.shape[0], k), or_transposed=not platform.is_950)
+    check("x", x, F16, BF16, ranks=[2])
+    check("x", x, shapes=[(x.shape[0], k)], or_transposed=not platform.is_950)
     need(x.size and weight.size, "x and weight must not be empty")
     longest = max(k, n, x.shape[0] if x.transposed else 0)
     need(platform.is_950 or longest <= 65535, "K, N and a transposed M must not exceed 65535")
-    check_type("y", y, x.dtype)
-    check_dense("y", y, (x.shape[0], n))
+    check("y", y, x.dtype, shapes=[(x.shape[0], n)])
     own_type = [x.dtype] if x.dtype == F16 or platform.is_950 else []
-    check_type("bias", bias, *own_type, *([F32] if x.dtype == BF16 and not mx else []))
-    check_dense("bias", bias, (n,), (1, n))
+    check("bias", bias, *own_type, *([F32] if x.dtype == BF16 and not mx else []))
+    check("bias", bias, shapes=[(n,), (1, n)])
     if mx:
         need(group == BLOCK and not offset, "fp4 weights take a group size of 32 and no offset")
     else:
         legal = group == 0 or (group % 32 == 0 and 32 <= group < k)
         need(legal, f"antiquantGroupSize must be 0 or a multiple of 32 in [32, {k - 1}]: {group}")
     shapes = [(ceil_div(k, group), n)] if group else [(1,), (1, 1), (n,), (1, n)]
-    check_type("antiquantScale", scale, E8M0 if mx else x.dtype)
-    check_dense("antiquantScale", scale, *shapes, or_transposed=True)
-    check_type("antiquantOffset", offset, x.dtype)
-    check_dense("antiquantOffset", offset, scale.shape, or_transposed=True)
+    check("antiquantScale", scale, E8M0 if mx else x.dtype, shapes=shapes, or_transposed=True)
+    check("antiquantOffset", offset, x.dtype, shapes=[scale.shape], or_transposed=True)
     if platform.is_950 and group:
         order = (1, 0) if weight.transposed else (0, 1)
         alike = all(each.dense_as(*order) for each in (scale, offset) if each)
@@ -111,13 +106,12 @@ def matmul(
 
 def pack_int4(platform: Platform, weight: Tensor, packed: Tensor) -> Job:
     platform.runs("int4 weights", *MODERN)
-    check_type("weight", weight, "int32")
-    check_type("weightInt4Pack", packed, "int4", "int32")
-    check_rank("weight", weight, (2,))
-    check_dense("weight", weight)
+    check("weight", weight, "int32")
+    check("weightInt4Pack", packed, "int4", "int32")
+    check("weight", weight, ranks=[2], dense=True)
     (rows, columns), words = weight.shape, packed.dtype == "int32"
     need(columns % (8 if words else 2) == 0, f"{columns} columns do not fill {packed.dtype}")
-    check_dense("weightInt4Pack", packed, (rows, columns // 8 if words else columns))
+    check("weightInt4Pack", packed, shapes=[(rows, columns // 8 if words else columns)])
 
     def run(kernel: Kernel) -> None:
         codes = kernel.read(weight).astype(np.uint8)

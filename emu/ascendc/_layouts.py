@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emu._cann._elements import BLOCK, ceil_div, round_up
+from emu._cann._elements import BLOCK, ceil_div
 from emu.ascendc._rules import require
 from emu.ascendc._types import NZ, VECOUT, Input, is_fp4
+from npumat._arrays import round_up
 from npumat._dtypes import Array
 
 FRACTAL = 16

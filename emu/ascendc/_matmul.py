@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emu._cann._elements import BLOCK, mx_product, round_up
+from emu._cann._elements import BLOCK, mx_product
 from emu.ascendc import _layouts as layouts
 from emu.ascendc._operands import Bound, Operand, check_reach, check_tensor
 from emu.ascendc._rules import require
@@ -23,9 +23,9 @@ from emu.ascendc._types import (
     check_declarations,
     check_product,
     count,
-    expect,
     flag,
 )
+from npumat._arrays import expect, round_up
 from npumat._dtypes import Array
 
 _ATOMICS: dict[int, Any] = {0: lambda _old, new: new, 1: np.add, 2: np.maximum, 3: np.minimum}

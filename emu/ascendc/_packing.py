@@ -11,17 +11,9 @@ from emu._cann._mx_quant import encode
 from emu.ascendc import _layouts as layouts
 from emu.ascendc._rules import require
 from emu.ascendc._tensors import GlobalTensor, LocalTensor, Tensor
-from emu.ascendc._types import (
-    GM,
-    VECTOR,
-    Input,
-    MatmulTypeWithScale,
-    check_operand,
-    expect,
-    flag,
-    is_fp4,
-)
+from emu.ascendc._types import GM, VECTOR, Input, MatmulTypeWithScale, check_operand, flag, is_fp4
 from npumat import MXArray
+from npumat._arrays import expect
 from npumat._dtypes import Array
 
 _ELEMENT_TYPES = {

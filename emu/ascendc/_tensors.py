@@ -9,16 +9,8 @@ import numpy as np
 
 from emu._cann._elements import FP4
 from emu.ascendc._rules import require
-from emu.ascendc._types import (
-    FLOAT_TYPES,
-    NUMPY_NAMES,
-    TPosition,
-    count,
-    expect,
-    is_fp4,
-    member,
-    type_name,
-)
+from emu.ascendc._types import FLOAT_TYPES, NUMPY_NAMES, TPosition, count, is_fp4, member, type_name
+from npumat._arrays import expect
 from npumat._dtypes import Array, by_name
 
 T = TypeVar("T", bound="Tensor")

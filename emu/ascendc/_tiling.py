@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from emu._cann._elements import BLOCK, ceil_div, round_up
+from emu._cann._elements import BLOCK, ceil_div
 from emu.ascendc._rules import require
 from emu.ascendc._types import (
     GM,
@@ -22,6 +22,7 @@ from emu.ascendc._types import (
     flag,
     member,
 )
+from npumat._arrays import round_up
 
 #: The float32 sums that the 256 KiB of L0C hold.
 _L0C_SUMS = 2**16

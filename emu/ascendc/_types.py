@@ -12,6 +12,7 @@ import numpy as np
 
 from emu._cann._elements import E1M2, E2M1, E4M3, E5M2, E8M0
 from emu.ascendc._rules import require
+from npumat._arrays import expect
 from npumat._dtypes import as_dtype
 
 E = TypeVar("E", bound=Enum)
@@ -198,11 +199,6 @@ class MatmulTypeWithScale:
 
     def __repr__(self) -> str:
         return f"<MatmulTypeWithScale {self._input}; scale {self._scale}>"
-
-
-def expect(value: Any, kind: type, argument: str) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{argument} must be a {kind.__name__}, not {type(value).__name__}")
 
 
 @dataclass(frozen=True)
