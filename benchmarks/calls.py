@@ -17,6 +17,11 @@ from npumat._kernels.loader import native
 from npumat.testing import assert_product
 
 BATCHES = ((10000, 4, 4, 4), (256, 32, 32, 32), (32, 1, 64, 256), (12, 128, 64, 128))
+SINGLE = (
+    ("float32", 1, 576, 576, 1.5),
+    ("float32", 200000, 3, 3, 1.2),
+    ("float16", 8192, 384, 1, 1),
+)
 PREPARED = ("float32", "bias", "int4 scales, bias", 'compute="int8", bias', "both int8, bias")
 
 
@@ -24,7 +29,7 @@ def cases() -> Iterator[Case]:
     for count, m, k, n in BATCHES:
         build = partial(unprepared, (count, m, k), (count, k, n), "float32")
         yield Case("unprepared", f"float32, {count} of {m}x{k}x{n}", 1.2, build)
-    for name, m, k, n, target in (("float32", 1, 576, 576, 1.5), ("float16", 8192, 384, 1, 1)):
+    for name, m, k, n, target in SINGLE:
         build = partial(unprepared, (m, k), (k, n), name)
         yield Case("unprepared", f"{name} {m}x{k}x{n}", target, build)
     yield Case("small calls", "matmul 16x16x16", 10, plain)

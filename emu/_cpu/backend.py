@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from emu._cpu import blas, products, reference, weights
-from emu._cpu.batches import batch_product
+from emu._cpu.batches import LARGE, batch_product
 from emu._cpu.cross import cross
 from emu._cpu.matrix_diag import matrix_diag
 from npumat import _kernels
@@ -72,7 +72,8 @@ class CpuBackend(Backend):
         _UNPACKED[mode](a, b.T if type(b) is ndarray else b.rows(0), out)
 
     def load_batch(self, mode: Mode, b: Any, *, keep: bool) -> Weight | None:
-        if "auto" not in mode.strategies or (keep and mode.b == "int4"):
+        packed = keep and mode.b == "int4" and b.shape[-2] * b.shape[-1] >= LARGE
+        if packed or "auto" not in mode.strategies:
             return None
         product = partial(batch_product, _UNPACKED[mode])
         if isinstance(b, ndarray):

@@ -18,7 +18,7 @@ from npumat._quant.packing import row_blocks
 
 _FLOAT32 = np.dtype(np.float32)
 #: From this many elements of each B, a call from Python for each matrix is worth its cost.
-_LARGE = 2**12
+LARGE = 2**12
 _LONGEST_EXACT_K = 2**24 // 128**2  # float32 holds every sum of this many int8 products
 _BLOCK_ELEMENTS = 2**17
 
@@ -32,7 +32,7 @@ def batch_product(product: Product, a: Array, b: Any, out: Array) -> None:
         return
     elif plain and b.itemsize == 4:
         blas.blas_product(a, b, out)
-    elif n * k < _LARGE and (out.dtype.kind == "f" or k <= _LONGEST_EXACT_K):
+    elif n * k < LARGE and (out.dtype.kind == "f" or k <= _LONGEST_EXACT_K):
         for block in row_blocks((*b.shape[:-2], max(n * k, m * max(n, k))), _BLOCK_ELEMENTS):
             wide = convert(b[block], _FLOAT32) if plain else decode_rows(b.select(block))
             with np.errstate(all="ignore"):
@@ -50,5 +50,7 @@ def _multiplied_in_c(a: Array, b: Array, out: Array) -> bool:
         return False
     if b.ndim == 3:
         return bool(kernels.multiply_dense(name, a, b, out))
+    longest = b.shape.index(max(b.shape[:-2]))
+    a, b, out = (x.swapaxes(longest, -3) for x in (a, b, out))
     outer = indices(*map(range, b.shape[:-3]))
     return all(kernels.multiply_dense(name, a[index], b[index], out[index]) for index in outer)

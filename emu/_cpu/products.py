@@ -62,7 +62,7 @@ def reads_in_place(m: int, b: Array) -> bool:
     (n, k), size = b.shape[-2:], b.itemsize
     if b.strides[-1] == size:
         suits = size != 4 or 1 < m <= _MOST_FLOAT32_ROWS
-    elif m <= (_FEW_FLOAT32_ROWS if size == 4 else _FEW_ROWS):
+    elif (m <= _FEW_FLOAT32_ROWS and n >= 16) if size == 4 else m <= _FEW_ROWS:
         return True
     else:  # a small B in whole vectors, whose sums stay in registers
         suits = size > 1 and n % 16 == 0 and n <= 128 and k <= 256 and m * n * k <= 2**20

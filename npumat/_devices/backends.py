@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from npumat._errors import DeviceError, OpeningError, UnavailableError
+from npumat._errors import DeviceError, Error, OpeningError, UnavailableError
 from npumat._ffi.fork import NoFork, import_module
 from npumat.backend import Backend
 
@@ -45,7 +46,12 @@ class _Plugin:
                 factory = self._points[0].load()
         except Exception as error:
             raise UnavailableError(f"{source} cannot be imported: {error!r}") from error
-        backend = factory(**options) if callable(factory) else factory
+        try:
+            backend = factory(**options) if callable(factory) else factory
+        except Exception as error:
+            if isinstance(error, Error) or (options and isinstance(error, (TypeError, ValueError))):
+                raise
+            raise UnavailableError(f"{source} raised {error!r}") from error
         if not (callable(factory) and isinstance(backend, Backend)):
             raise UnavailableError(
                 f"{source} must be a Backend subclass, or a function that returns a backend"
@@ -87,10 +93,19 @@ def canonical(name: str) -> str:
 
 
 def open_backend(name: str, /, **options: Any) -> Backend:
-    """A new backend for a canonical name. One that lacks the means to open is unavailable."""
+    """A new backend for a canonical name."""
     backend, _, target = name.partition(":")
-    try:
+    with while_opening():
         return entry(backend).open_backend(target or None, **options)
+
+
+@contextmanager
+def while_opening() -> Iterator[None]:
+    """A device that lacks the means to open is unavailable."""
+    try:
+        yield
+    except OpeningError:
+        raise
     except DeviceError as error:
         raise OpeningError(error) from error
     except (OSError, MemoryError) as error:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
+from npumat._dtypes import Array
 from npumat._errors import AbsentError, Error
 from npumat._ffi.fork import Origin
 from npumat._ffi.log import log
@@ -150,11 +151,13 @@ class Guard:
 class WeightHandle:
     """A weight on a device. Dropping it frees it."""
 
-    __slots__ = ("__weakref__", "_guard", "_key", "_loaded")
+    __slots__ = ("__weakref__", "_guard", "_key", "_loaded", "totals")
 
     def __init__(self, guard: Guard, loaded: Weight | Experts) -> None:
         self._guard = guard
         self._loaded: Any = loaded
+        #: Its sums along K, once a product with zero points has needed them.
+        self.totals: Array | None = None
         self._key = guard.track(self, loaded)
 
     def multiply(self, a: Any, other: Any) -> Any:

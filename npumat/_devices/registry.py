@@ -8,7 +8,14 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
-from npumat._devices.backends import BUILT_IN, canonical, entry, open_backend, plugins
+from npumat._devices.backends import (
+    BUILT_IN,
+    canonical,
+    entry,
+    open_backend,
+    plugins,
+    while_opening,
+)
 from npumat._devices.connection import Connection
 from npumat._devices.device import Device
 from npumat._errors import DeviceError, Error, UnavailableError, UnsupportedError
@@ -52,18 +59,17 @@ def devices() -> list[Device]:
 
     Emulated chips are not listed.
     """
-    found = []
-    for backend in (*BUILT_IN, *plugins()):
+    names, found = [], []
+    for backend in BUILT_IN:
         try:
-            names = [facts["device"] for facts in entry(backend).survey()]
+            names += [facts["device"] for facts in entry(backend).survey()]
         except Error as error:
             log("info", "skipped %s: %s", backend, error)
-            continue
-        for name in names:
-            try:
-                found.append(device(name))
-            except Error as error:
-                log("info", "skipped %s: %s", name, error)
+    for name in (*names, *plugins()):
+        try:
+            found.append(device(name))
+        except Error as error:
+            log("info", "skipped %s: %s", name, error)
     return found
 
 
@@ -148,7 +154,7 @@ def _open_shared(name: str) -> Device:
 
 
 def open_new(name: str, options: dict[str, Any]) -> Device:
-    with _lock, NoFork():
+    with _lock, NoFork(), while_opening():
         opening.append(name)
         try:
             return Device(open_backend(name, **options), name, options)

@@ -19,6 +19,7 @@ from npumat._lowering.routes import HALVES, Request
 #: A product runs as its transpose if it has at most this many columns, and A is this large.
 _FEW_COLUMNS = 8
 _MANY_ROWS, _MANY_ELEMENTS = 64, 2**17
+_LEAST_K_PER_COLUMN = 32  # below this, transposing the result costs more than is saved
 
 
 class Signature:
@@ -90,7 +91,8 @@ def plan(
     *batch, m, n = how.sums
     transposed = None
     few = n <= _FEW_COLUMNS and m >= _MANY_ROWS and m * k >= _MANY_ELEMENTS
-    if few and not batch and types.compute is None and types.strategy == "auto":
+    plain = types.compute is None and types.strategy == "auto" and not batch
+    if few and plain and k >= _LEAST_K_PER_COLUMN * max(n, 2):
         transposed = signature(b, a, k, types)
     in_float32 = found.sums == "float32" and found.dtype.itemsize <= 4 and not found.precise
     fused = in_float32 and len(b_shape) > 1 and bias is not None and bias[:2] == ("float32", (n,))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy import ndarray
@@ -41,7 +40,7 @@ class PreparedWeight(DeviceWeight):
     There are no locks: threads that race load twice, and the spare copy is dropped.
     """
 
-    __slots__ = ("_closed", "_each", "_likely", "_loaded", "_totals", "_unused")
+    __slots__ = ("_closed", "_each", "_likely", "_loaded", "_unused")
 
     def __init__(self, connection: Connection, b: Matrix, likely: Signature) -> None:
         """Load `b` for the `likely` product."""
@@ -51,7 +50,6 @@ class PreparedWeight(DeviceWeight):
         self._loaded: dict[str, Loaded] = {}
         #: The matrices of a batch that the device does not take whole. If so, `_loaded` is empty.
         self._each: list[PreparedWeight] = []
-        self._totals: WeakKeyDictionary[WeightHandle, Array] = WeakKeyDictionary()
         #: Whether no call has come yet. If the first needs another form, the likely one is freed.
         self._unused = False
         if 0 in b.shape:
@@ -99,12 +97,12 @@ class PreparedWeight(DeviceWeight):
         handle.multiply(a if out.ndim == 2 else broadcast(a, out.shape[:-2]), out)
 
     def totals(self, mode: Mode, b: WeightHandle, k: int) -> Array:
-        if b not in self._totals:
+        if b.totals is None:
             rows = (*self.shape[:-2], 1)
             out = np.empty((*rows, self.shape[-2]), mode.c)
             b.multiply(np.ones((*rows, k), np.int8), out)
-            self._totals[b] = out[..., 0, :]
-        return self._totals[b]
+            b.totals = out[..., 0, :]
+        return b.totals
 
     def prefer(self, signature: Signature, executable: Executable) -> None:
         if executable.route.a != "terms":  # which the next A's values may rule out

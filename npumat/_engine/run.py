@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from npumat._engine.executable import Executable
 from npumat._engine.plan import Call, Signature
 from npumat._engine.select import attempt
 from npumat._engine.weight import DeviceWeight
-from npumat._errors import AbsentError
+from npumat._errors import AbsentError, UnsupportedError
 from npumat._lowering.batches import broadcast, fold, matrices, unfold
 from npumat._lowering.epilogue import NO_EPILOGUE, Epilogue, finish
 from npumat._lowering.operand_types import Matrix
@@ -21,6 +22,7 @@ from npumat._lowering.parts import nbytes
 from npumat._lowering.routes import describe
 from npumat._lowering.sums import scaled
 
+T = TypeVar("T")
 #: Copying a result of up to this many elements to `out` is quicker than testing for overlap.
 _SMALL_OUT = 2**14
 
@@ -41,10 +43,11 @@ def run(
         if call.empty:
             weight.connection.require_route(signature.request)  # it is refused like any other
             sums = np.zeros(folding.sums if folding else call.shape, signature.sums)
-        elif call.transposed and _prefers(weight, call.transposed):
-            other = DeviceWeight(weight.connection, a)
-            sums = attempt(Executable.sums, other, call.transposed, weight.source())
-            sums = scaled(np.ascontiguousarray(sums.T), None, None, False, bias)
+        elif (
+            call.transposed
+            and (flipped := _transpose(Executable.sums, weight, a, call)) is not None
+        ):
+            sums = scaled(np.ascontiguousarray(flipped.T), None, None, False, bias)
         else:
             sums = attempt(Executable.sums, weight, signature, a, direct, bias)
     except AbsentError:
@@ -61,10 +64,14 @@ def run(
     return sums if call.shape else sums[()]  # type: ignore[return-value, unused-ignore]
 
 
-def _prefers(weight: DeviceWeight, transposed: Signature) -> bool:
-    """Whether the device gains by taking A as the weight, and can."""
-    connection = weight.connection
-    return connection.backend.reads_in_place and connection.has_route(transposed.request)
+def _transpose(use: Callable[..., T], weight: DeviceWeight, a: Matrix, call: Call) -> T | None:
+    """`attempt` with A as the weight, if the device gains by that and does not refuse."""
+    if call.transposed and weight.connection.backend.reads_in_place:
+        with suppress(UnsupportedError):
+            return attempt(
+                use, DeviceWeight(weight.connection, a), call.transposed, weight.source()
+            )
+    return None
 
 
 def _takes_sums(out: Array, call: Call, *operands: Matrix | None) -> bool:
@@ -105,10 +112,10 @@ def outline(weight: DeviceWeight, a: Matrix, call: Call) -> tuple[str, int]:
         weight.connection.require_route(call.signature.request)
         return "nothing to multiply", 0
     a = fold(a, call.folding) if call.folding else a
-    if call.transposed and _prefers(weight, call.transposed):
-        use, other = partial(_outline, call.transposed, "ba"), DeviceWeight(weight.connection, a)
-        text, size = attempt(use, other, call.transposed, weight.source())
-        return f"{text}; run as b.T @ a.T", size
+    if call.transposed and (
+        flipped := _transpose(partial(_outline, call.transposed, "ba"), weight, a, call)
+    ):
+        return f"{flipped[0]}; run as b.T @ a.T", flipped[1]
     use = partial(_outline, call.signature, "ab")
     try:
         return attempt(use, weight, call.signature, a)

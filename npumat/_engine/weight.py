@@ -21,8 +21,8 @@ from npumat._lowering.operand_types import Matrix, as_public, swapped
 from npumat._lowering.parts import OperandPart
 from npumat.backend import Backend, Mode
 
-#: A larger batch is converted a matrix at a time, to bound the scratch memory.
-_LARGEST_CONVERTED_BATCH = 2**24
+#: A larger batch of large matrices is converted one at a time, to bound the scratch memory.
+_LARGEST_CONVERTED_BATCH, _LARGE_MATRIX = 2**24, 2**17
 
 
 class DeviceWeight:
@@ -63,8 +63,11 @@ class DeviceWeight:
 
     def check_batch(self, executable: Executable) -> None:
         """AbsentError unless the device takes the batch whole."""
-        small = executable.route.b == "same" or math.prod(self.shape) <= _LARGEST_CONVERTED_BATCH
-        if not (small and self.connection.takes_batches(executable.mode)):
+        n, k = self.shape[-2:]
+        large = n * k >= _LARGE_MATRIX and math.prod(self.shape) > _LARGEST_CONVERTED_BATCH
+        if (large and executable.route.b != "same") or not self.connection.takes_batches(
+            executable.mode
+        ):
             raise AbsentError
 
     def multiply(self, mode: Mode, a: Matrix, b: Any, out: Array) -> None:

@@ -10,9 +10,11 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 import time
 from _thread import get_ident
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from npumat._errors import UnavailableError
@@ -94,15 +96,23 @@ def _hook() -> None:
 
 def _wait() -> None:
     thread, start = get_ident(), time.monotonic()
-    polls = 0
     _forking.add(thread)
-    while _inside - {thread} and time.monotonic() - start < _LONGEST_WAIT_SECONDS:
-        time.sleep(_POLL_SECONDS)
-        polls += 1
-        if polls % 100 == 0:  # a thread inside may need a lock from one that we keep outside
-            _forking.discard(thread)
-            time.sleep(5 * _POLL_SECONDS)
-            _forking.add(thread)
+    # logging's own fork hook may have run first, and taken the lock that an import needs.
+    logging_lock: Any = getattr(sys.modules.get("logging"), "_lock", None)
+    if held := bool(_inside - {thread}) and logging_lock is not None and logging_lock._is_owned():
+        logging_lock.release()
+    try:
+        for polls in count(1):
+            if not _inside - {thread} or time.monotonic() - start > _LONGEST_WAIT_SECONDS:
+                break
+            time.sleep(_POLL_SECONDS)
+            if polls % 100 == 0:  # a thread inside may need a lock from one that we keep outside
+                _forking.discard(thread)
+                time.sleep(5 * _POLL_SECONDS)
+                _forking.add(thread)
+    finally:
+        if held:
+            logging_lock.acquire()
 
 
 def _resume() -> None:

@@ -11,12 +11,28 @@ from __future__ import annotations
 # The signal module's wrappers convert to enums, which costs more than a small product.
 import _signal  # type: ignore[import-not-found]
 import _thread
+import ctypes
+import os
 from itertools import compress
 from typing import Any
 
 _NUMBERS = tuple(sorted(_signal.valid_signals()))
 #: The threads that are inside a SignalsHeld block.
 _holding: set[int] = set()
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
+
+
+def _set_handler(number: int, handler: Any) -> None:
+    """Change only Python's handler, and keep the C one and its flags, such as faulthandler's."""
+    if number == _signal.SIGINT or _sigaction is None:  # every program has this one: keep it quick
+        _signal.signal(number, handler)
+        return
+    action = ctypes.create_string_buffer(256)  # room for any platform's struct sigaction
+    _sigaction(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
 
 
 class SignalsHeld:
@@ -34,12 +50,14 @@ class SignalsHeld:
         try:
             for number in compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS))):
                 self._handlers[number] = _signal.getsignal(number)
-                _signal.signal(number, self)
+                _set_handler(number, self)
         except BaseException as error:
             self._restore()
             # A ValueError from `signal` itself, with no handler's frame under it, says that this
             # is not the main thread. No handler runs here, then.
-            if type(error) is not ValueError or error.__traceback__.tb_next:  # type: ignore[union-attr]
+            under: Any = error.__traceback__.tb_next  # type: ignore[union-attr]
+            ours = under and not under.tb_next and under.tb_frame.f_code is _set_handler.__code__
+            if not (ours and type(error) is ValueError):
                 raise
         self._thread = thread
         _holding.add(thread)
@@ -68,7 +86,7 @@ class SignalsHeld:
     def _restore(self) -> None:
         for number, handler in self._handlers.items():
             if _signal.getsignal(number) is self:
-                _signal.signal(number, handler)
+                _set_handler(number, handler)
 
     def _deliver(self) -> None:
         number = min(self._pending)

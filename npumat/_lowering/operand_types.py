@@ -84,16 +84,10 @@ def rearrange(x: Matrix, change: Callable[[Array], Array]) -> Matrix:
 
 
 def snapshot(x: Matrix) -> Matrix:
-    """`x` in memory that nobody else changes. Quantised arrays are shared, unless from a file."""
-
-    def detached(array: Array) -> Array:
-        root = array if array.base is None else array.base
-        return array if isinstance(root, np.ndarray) and root.flags.owndata else array.copy()
-
-    if not isinstance(x, QuantizedRows):
-        return x.copy()
-    x = x if x.group_index is None else x._replace(group_index=detached(x.group_index))
-    return rearrange(x, detached)
+    """A copy of `x`, which may be a view of a file or of the caller's memory."""
+    if isinstance(x, QuantizedRows) and x.group_index is not None:
+        x = x._replace(group_index=x.group_index.copy())
+    return rearrange(x, np.ndarray.copy)
 
 
 def as_public(x: Matrix) -> Any:

@@ -61,7 +61,7 @@ def must_run(device, row):
     name = device.name if device.name.startswith("emu") else device.name.partition(":")[0]
     if "ascend" in name:
         name = device._connection.backend.describe()["product"]
-    return row in MUST_RUN.get(name, {"float16"})  # little is known of a third party's
+    return row in MUST_RUN.get(name, ())  # a third-party backend may refuse anything
 
 
 @contextmanager

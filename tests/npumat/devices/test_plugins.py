@@ -24,6 +24,13 @@ def make(**options):
 def full():
     raise MemoryError("no room")
 
+def lazy():
+    import acme_sdk
+
+class Mute(Acme):
+    def modes(self):
+        raise OSError("too many open files")
+
 nothing = 1
 """
 ENTRY_POINTS = """
@@ -32,6 +39,8 @@ acme = acme_npu:Acme
 Made = acme_npu:make
 full = acme_npu:full
 nothing = acme_npu:nothing
+lazy = acme_npu:lazy
+mute = acme_npu:Mute
 missing = acme_absent:Backend
 emu = acme_npu:Acme
 """
@@ -76,8 +85,11 @@ assert (layer(a) == 2).all() and layer.device._connection.backend.label == "Two"
 
 def test_a_broken_one_is_unavailable_with_the_reason(python):
     code = """
-skipped = nm.explain(a, a, device="full,nothing,missing,emu").skipped
+skipped = nm.explain(a, a, device="full,nothing,missing,lazy,mute,emu").skipped
 assert "no room" in skipped["full"] and "acme_absent" in skipped["missing"]
+assert "acme_sdk" in skipped["lazy"] and "too many open files" in skipped["mute"]
+with pytest.raises(TypeError, match="colour"):
+    nm.device("acme", colour=1)
 assert "must be a Backend subclass" in skipped["nothing"]
 """
     python("-c", START + code)

@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npumat as nm
+from emu._cpu.backend import CpuBackend
+from npumat._dtypes import by_name
 from npumat.testing import assert_product
 from tests.npumat.kernels.conftest import isa  # noqa: F401
 from tests.operands import laid_out, layouts, random, seeds
@@ -64,7 +66,9 @@ PAIRS += [("float32", name) for name in ("int4", "affine", "mxfp4_e2m1")]
 
 @settings(max_examples=120)
 @given(
-    batch=st.sampled_from([((3,), (3,)), ((1,), (2,)), ((2, 1), (2, 3)), ((2, 3), (3,))]),
+    batch=st.sampled_from(
+        [((3,), (3,)), ((1,), (2,)), ((2, 1), (2, 3)), ((2, 3), (3,)), ((3, 2), (3, 2))]
+    ),
     m=st.sampled_from([1, 3, 4, 9, 33]),
     k=st.sampled_from([3, 32, 70, 257, 1100]),
     n=st.sampled_from([1, 5, 16, 48, 56, 144]),
@@ -101,3 +105,29 @@ def test_few_columns_run_as_the_transpose(types, n):
 def test_a_device_that_packs_its_weight_is_not_given_the_transpose():
     a, b = random((600, 256), "float16"), random((256, 1), "float16")
     assert "b.T" not in nm.explain(a, b, device="emu:rk3588").route
+
+
+def test_short_rows_are_not_transposed():
+    points, rotation = np.ones((200_000, 3), "f4"), np.eye(3, dtype="f4")
+    assert "b.T" not in nm.explain(points, rotation, device="emu").route
+
+
+def test_a_refused_transpose_leaves_the_product_as_it_is():
+    class Narrow(Toy):
+        reads_in_place = True
+
+        def check(self, mode, b):
+            if b.shape[1] > 100:
+                raise nm.UnsupportedError("N is over 100")
+
+    a, b = random((600, 256), "float16"), random((256, 2), "float16")
+    with nm.device(Narrow()) as device:
+        assert "b.T" not in nm.explain(a, b, device=device).route
+        assert_product(nm.matmul(a, b, device=device), a, b)
+
+
+def test_a_batch_of_small_int4_matrices_is_one_weight():
+    a, b = random((9, 2, 8), "int8"), (random((9, 8, 4), "int8") >> 4).astype(by_name("int4"))
+    with nm.device(CpuBackend()) as device, nm.prepare(b, device=device) as layer:
+        assert_product(layer(a), a, b)
+        assert layer.device.stats()["weights"] == 1

@@ -36,3 +36,21 @@ def test_one_module_checks_pids_and_hooks_forks():
         if "getpid" in path.read_text() or "register_at_fork" in path.read_text()
     ]
     assert owners == ["npumat/_ffi/fork.py"]
+
+
+def test_a_fork_waits_for_an_import_that_takes_loggings_lock(tmp_path):
+    module = "import logging, time, __main__\n__main__.started.set()\ntime.sleep(0.2)\n"
+    (tmp_path / "slow.py").write_text(module + "logging.getLogger('slow')\n")
+    code = """
+import os, signal, threading
+from npumat._ffi.fork import import_module
+started = threading.Event()
+threading.Thread(target=import_module, args=["slow"]).start()
+started.wait()
+if not os.fork():
+    signal.alarm(5)
+    import_module("slow")
+    os._exit(0)
+assert not os.wait()[1]
+"""
+    run_python("-W", "ignore::DeprecationWarning", "-c", code, cwd=tmp_path)

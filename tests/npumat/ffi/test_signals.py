@@ -114,3 +114,15 @@ assert device.stats()["weights"] == 0
 @pytest.mark.parametrize("name", ["emu", "emu:rk3588", "emu:bmg", "emu:ascend910b4"])
 def test_time_outs_at_random_moments(name):
     run_python("-c", STORM, name)
+
+
+def test_the_c_handler_under_a_python_one_stays():
+    code = """
+import faulthandler, signal, npumat as nm
+signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+faulthandler.register(signal.SIGTERM, chain=True)
+nm.matmul([1], [1], device="emu")
+signal.raise_signal(signal.SIGTERM)
+"""
+    done = run_python("-c", code)
+    assert (done.stdout, "most recent call first" in done.stderr) == ("handled\n", True)

@@ -41,3 +41,11 @@ def test_they_are_inverses_and_copy_nothing(array):
 def test_rows_that_do_not_fit_together_are_refused(change):
     with pytest.raises((TypeError, ValueError)):
         nm.AffineArray.from_rows(ARRAYS[0].rows(2)._replace(**change))
+
+
+def test_prepare_copies_what_from_rows_shares():
+    rows = ARRAYS[2][0].rows(1)
+    rows = rows._replace(data=rows.data.copy())
+    with nm.prepare(nm.MXArray.from_rows(rows).T, device="emu:rk3588") as layer:
+        rows.data[:] = 0
+        assert np.array_equal(layer.__getstate__()["weight"].T.codes, ARRAYS[2][0].codes)

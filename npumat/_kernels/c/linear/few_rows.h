@@ -6,7 +6,7 @@ enum { STRIP = 4 }; /* rows of B that are read together */
 #include "wide_int4.h"
 #endif
 
-/* QuantizedRows of packed A are a step apart from a power of two, to spare the cache's sets. */
+/* Rows of packed A are a step apart from a power of two, to spare the cache's sets. */
 INLINE ptrdiff_t few_stride(ptrdiff_t steps) { return (steps + 1) * STEP_WORDS; }
 
 INLINE void dot_step(int format, int rows, int column, vu a[][2], const vu b[2], vu sums[][STRIP]) {
@@ -37,7 +37,7 @@ INLINE void dot_tile(const job *j, int format, int rows, int columns, int scale_
     UNROLLED for (int c = 0; c < columns; c++)
         b[c] = nm_row(&p->b, b_row[c] = NM_MIN(n + c, p->b.rows - 1));
 
-    /* QuantizedRows are too short for the hardware to prefetch well, so the next ones are fetched here. */
+    /* Rows are too short for the hardware to prefetch well, so the next ones are fetched here. */
     uintptr_t ahead = (uintptr_t)b[0] + STRIP * p->b.row_stride;
     const int burst = rows == 1 && step_bytes(format) < 16 ? 2 : 1; /* steps to a prefetch */
     size_t whole = p->a.cols / step_length(format), per_group = steps_per_group(p, format);

@@ -16,7 +16,7 @@ typedef struct {
     int fixed; /* two's complement, in 64ths */
 } mx_element;
 
-/* The arrays of npumat._quant.rows.QuantizedRows, and the floats that they come from or go to. */
+/* The arrays of npumat.backend.QuantizedRows, and the floats that they come from or go to. */
 typedef struct {
     nm_array values, data, scales, zero_points, group_index;
     int value_type, scale_type, packed;
