@@ -29,10 +29,15 @@ def _set_handler(number: int, handler: Any) -> None:
         return
     action = ctypes.create_string_buffer(256)  # room for any platform's struct sigaction
     _sigaction(number, None, action)
-    try:
-        _signal.signal(number, handler)
-    finally:
-        _sigaction(number, action, None)
+    _signal.signal(number, handler)
+    _sigaction(number, action, None)
+
+
+def _says_not_main_thread(error: Any) -> bool:
+    """Whether `_set_handler` itself raised a ValueError, and not a handler that ran inside it."""
+    under = error.__traceback__.tb_next
+    ours = under and not under.tb_next and under.tb_frame.f_code is _set_handler.__code__
+    return bool(ours) and type(error) is ValueError
 
 
 class SignalsHeld:
@@ -53,11 +58,7 @@ class SignalsHeld:
                 _set_handler(number, self)
         except BaseException as error:
             self._restore()
-            # A ValueError from `signal` itself, with no handler's frame under it, says that this
-            # is not the main thread. No handler runs here, then.
-            under: Any = error.__traceback__.tb_next  # type: ignore[union-attr]
-            ours = under and not under.tb_next and under.tb_frame.f_code is _set_handler.__code__
-            if not (ours and type(error) is ValueError):
+            if not _says_not_main_thread(error):  # in which no handler runs
                 raise
         self._thread = thread
         _holding.add(thread)
