@@ -1,4 +1,4 @@
-"""Faults on request: one description for every virtual runtime."""
+"""Fault injection: the switches that every virtual runtime understands."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Faults:
     """What a virtual runtime should do wrong. Fields may be changed between calls.
 
     `fail`, `timeout`, `interrupt` and `crash` count down with each C call (each call of
-    `function`, if that is given), and strike once, when they reach zero: 1 is the next call.
+    `function`, if that is given), and fire once, when they reach zero: 1 is the next call.
     """
 
     #: That call returns an error. A call that frees something still frees it.

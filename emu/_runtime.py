@@ -91,18 +91,18 @@ class Runtime(ABC):
         """The C type of a pointer to the function, in this version of the library."""
         return prototypes(self.header)[name]
 
-    def _failed(self, name: str, code: int, reason: str) -> None:  # noqa: B027
+    def _on_failure(self, name: str, code: int, reason: str) -> None:  # noqa: B027
         """Called for each failure, for vendors that keep or print a last error message."""
 
-    def _complain(self, name: str, reason: str) -> None:
-        """Record and print misuse. On its own, for misuse that does not fail the call."""
+    def _report_misuse(self, name: str, reason: str) -> None:
+        """Record and print misuse. Call it directly for misuse that does not fail the call."""
         self.misuse.append(f"{name}: {reason}")
         print(f"npumat: virtual {self.chip}: {name}: {reason}", file=sys.stderr)
 
     def _product(self, a: Array, b: Array, out: Array | None = None) -> Array:
-        """The float32 or int32 sums of `a @ b`, under the faults that change numbers."""
+        """The float32 or int32 sums of `a @ b`, with the faults `zeros` and `flush_subnormals`."""
         if self.faults.flush_subnormals:
-            a, b = _flushed(a), _flushed(b)
+            a, b = _without_subnormals(a), _without_subnormals(b)
         c = product(a, b, out)
         if self.faults.zeros:
             c[...] = 0
@@ -135,14 +135,14 @@ class Runtime(ABC):
                 self._record(name, arguments, result)
             return result
 
-        def crashed(_type: object, error: BaseException, _traceback: object) -> Any:
-            if isinstance(error, KeyboardInterrupt):  # cannot cross C: deliver it again
+        def on_exception(_type: object, error: BaseException, _traceback: object) -> Any:
+            if isinstance(error, KeyboardInterrupt):  # it cannot propagate through C; resend it
                 threading.Timer(0.01, _thread.interrupt_main).start()
             else:
-                self._complain(name, "".join(traceback.format_exception(error)))
+                self._report_misuse(name, "".join(traceback.format_exception(error)))
             return failure(self.failure_code)
 
-        return self.ffi.callback(signature, entry, onerror=crashed)
+        return self.ffi.callback(signature, entry, onerror=on_exception)
 
     def _call(
         self,
@@ -152,7 +152,7 @@ class Runtime(ABC):
         failure: Callable[[int], Any],
     ) -> Any:
         try:
-            injected = self._injected(name)
+            injected = self._injected_code(name)
             if injected is None:
                 return method(*arguments)
             if name in self.releasing:
@@ -162,24 +162,25 @@ class Runtime(ABC):
             code, reason = refusal.code, str(refusal)
         except Misuse as misuse:
             code, reason = self.misuse_code, str(misuse)
-            self._complain(name, reason)
+            self._report_misuse(name, reason)
         except MemoryError:
             code, reason = self.failure_code, "the host is out of memory"
-        self._failed(name, code, reason)
+        self._on_failure(name, code, reason)
         return failure(code)
 
-    def _injected(self, name: str) -> int | None:
+    def _injected_code(self, name: str) -> int | None:
         """Count this call against the faults; the code to fail it with, if any."""
         if self.faults.function not in (None, name):
             return None
-        if self._due("crash"):
+        if self._count_down("crash"):
             os.kill(os.getpid(), signal.SIGSEGV)
-        if self._due("interrupt"):
+        if self._count_down("interrupt"):
             _thread.interrupt_main()
-        fail, timeout = self._due("fail"), self._due("timeout")
+        fail, timeout = self._count_down("fail"), self._count_down("timeout")
         return self.failure_code if fail else self.timeout_code if timeout else None
 
-    def _due(self, fault: str) -> bool:
+    def _count_down(self, fault: str) -> bool:
+        """Count one call against a fault. True if the fault fires on this call."""
         left: int | None = getattr(self.faults, fault)
         if left is not None:
             setattr(self.faults, fault, left - 1 if left > 1 else None)
@@ -198,7 +199,7 @@ class Runtime(ABC):
         return str(value)
 
 
-def _flushed(x: Array) -> Array:
+def _without_subnormals(x: Array) -> Array:
     if x.dtype.kind in "iu":
         return x
     smallest = 2.0**-14 if x.dtype == np.float16 else 2.0**-126
@@ -210,10 +211,10 @@ def _flushed(x: Array) -> Array:
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 
-def _unlock() -> None:
+def _replace_locks() -> None:
     """A thread that held a runtime's lock at the fork does not exist in the child."""
     for runtime in _runtimes:
         runtime._lock = threading.RLock()
 
 
-after_fork(_unlock)
+after_fork(_replace_locks)

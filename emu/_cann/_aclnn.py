@@ -95,13 +95,13 @@ class Aclnn(Streams):
         if min(offset, 0, *shape, *strides, *storage) < 0:
             raise Misuse(f"shape {shape}, strides {strides} or offset {offset} is negative")
         tensor = Tensor(dtype, shape, strides, offset, layout, self._address(data))
-        if tensor.size and offset + tensor.reach > math.prod(storage):
+        if tensor.size and offset + tensor.extent > math.prod(storage):
             raise Misuse(f"shape {shape} with strides {strides} leaves its storage {storage}")
         return self._new(tensor)
 
     def aclDestroyTensor(self, handle: Any) -> int:
         if handle:
-            self._take(Tensor, handle).destroyed = True
+            self._remove(Tensor, handle).destroyed = True
         return 0
 
     def aclCreateTensorList(self, handles: Any, count: int) -> Any:
@@ -110,8 +110,8 @@ class Aclnn(Streams):
         return self._new(TensorList(members, addresses))
 
     def aclDestroyTensorList(self, handle: Any) -> int:
-        """The members go too."""
-        for member in self._take(TensorList, handle).handles if handle else ():
+        """Destroys the member tensors too."""
+        for member in self._remove(TensorList, handle).handles if handle else ():
             self.aclDestroyTensor(member)
         return 0
 
@@ -122,7 +122,7 @@ class Aclnn(Streams):
         return self._discard(IntArray, handle)
 
     def aclCreateScalar(self, value: Any, code: int) -> Any:
-        self._given(value)
+        self._check_not_null(value)
         need(TYPES.get(code) in PLAIN_TYPES, f"a scalar cannot have type {code}")
         dtype = storage_type(TYPES[code])
         number = np.frombuffer(self.ffi.buffer(value, dtype.itemsize), dtype)[0]
@@ -180,7 +180,7 @@ class Aclnn(Streams):
             if tensor.address % 32:
                 raise Misuse(f"the data of {name} is not aligned to 32 bytes")
             first = bytes_of(tensor.dtype, 2 * tensor.offset) // 2
-            size = bytes_of(tensor.dtype, tensor.offset + tensor.reach) - first
+            size = bytes_of(tensor.dtype, tensor.offset + tensor.extent) - first
             writes = tensor in executor.job.outputs
             address = tensor.address and tensor.address + first
             spans[tensor] = self._memory.on_device(address, size, writes, name, device)
@@ -197,7 +197,7 @@ class Aclnn(Streams):
     def _phase_two(self, operation: str, workspace: Any, size: int, handle: Any, on: Any) -> int:
         executor = self._get(Executor, handle, status.NN_NULLPTR)
         if not executor.repeatable:
-            self._take(Executor, handle)
+            self._remove(Executor, handle)
         self._thread.planned = None
         if self._fault is not None:
             return 0
@@ -246,7 +246,7 @@ class Aclnn(Streams):
 
     def aclDestroyAclOpExecutor(self, handle: Any) -> int:
         need(handle, "the executor is NULL", status.NN_NULLPTR)
-        self._take(Executor, handle)
+        self._remove(Executor, handle)
         return 0
 
     def _rebind(self, side: str, handle: Any, index: int, *rest: Any) -> int:

@@ -55,7 +55,7 @@ def _check(condition: object, reason: str) -> None:
 
 class Aclop(Streams):
     def _required_text(self, pointer: Any) -> str:
-        self._given(pointer)
+        self._check_not_null(pointer)
         return self._text(pointer)
 
     def _host_bytes(self, address: int, size: int, what: str) -> bytes:
@@ -67,7 +67,7 @@ class Aclop(Streams):
         return self._new(DataBuffer(self._address(data), size))
 
     def aclDestroyDataBuffer(self, handle: Any) -> int:
-        self._take(DataBuffer, handle)
+        self._remove(DataBuffer, handle)
         return 0
 
     def aclCreateTensorDesc(self, code: int, rank: int, dims: Any, layout: int) -> Any:
@@ -81,7 +81,7 @@ class Aclop(Streams):
 
     def aclSetTensorConst(self, handle: Any, data: Any, length: int) -> int:
         desc = self._get(TensorDesc, handle)
-        self._given(data, length)
+        self._check_not_null(data, length)
         if length != desc.nbytes:
             raise Misuse(f"the tensor has {desc.nbytes} bytes, not {length}")
         desc.constant = self._host_bytes(self._address(data), length, "a constant")
@@ -120,7 +120,7 @@ class Aclop(Streams):
 
     def aclSetCompileopt(self, option: int, value: Any) -> int:
         self._check_aclop()
-        self._given(value)
+        self._check_not_null(value)
         need(0 <= option <= 16, f"there is no option {option}", status.INVALID_PARAM)
         return 0
 
@@ -134,7 +134,7 @@ class Aclop(Streams):
         known = operator == "MatrixDiagV3" and self.platform.family != "310B"
         need(known, f"virtual {self.platform.soc} has no operator {operator}", status.OP_NOT_FOUND)
         _check((count, results) == (5, 1), "MatrixDiagV3 has five inputs and one output")
-        self._given(inputs, outputs)
+        self._check_not_null(inputs, outputs)
         descs = [self._get(TensorDesc, handle) for handle in (*inputs[0:5], outputs[0])]
         dtype = descs[0].dtype
         _check(dtype in PLAIN_TYPES - {BF16}, f"MatrixDiagV3 does not take {dtype}")
@@ -155,7 +155,7 @@ class Aclop(Streams):
 
     def _execute(self, descs: list[TensorDesc], align: str, ins: Any, outs: Any, on: Any) -> int:
         stream = self._stream(on)
-        self._given(ins, outs)
+        self._check_not_null(ins, outs)
         spans: list[Span] = []
 
         def bind(what: str, desc: TensorDesc, handle: Any) -> Array:

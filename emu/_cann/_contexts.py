@@ -82,7 +82,7 @@ class Contexts(Runtime):
 
     def live(self) -> dict[str, int]:
         with self._lock:
-            counts = Counter(map(_kind_of, map(type, list(self._objects.values()))))
+            counts = Counter(map(_display_name, map(type, list(self._objects.values()))))
             counts["context"] -= len(self._defaults)
             counts["device"] = self._device_users.total()
             for block in list(self._memory.blocks.values()):
@@ -92,16 +92,16 @@ class Contexts(Runtime):
     def _exports(self, name: str) -> bool:
         return super()._exports(name) and self.platform.exports(name)
 
-    def _failed(self, name: str, code: int, reason: str) -> None:
+    def _on_failure(self, name: str, code: int, reason: str) -> None:
         if name != "aclGetRecentErrMsg":
             self._thread.message = f"{name}: {reason}"
 
-    def _injected(self, name: str) -> int | None:
+    def _injected_code(self, name: str) -> int | None:
         returns_size = name in ("aclDataTypeSize", "aclGetTensorDescSize")
-        self._fault = None if returns_size else super()._injected(name)
+        self._fault = None if returns_size else super()._injected_code(name)
         return self._fault
 
-    # Handles are never reused, so a stale one is always found out.
+    # Handles are never reused, so a stale one is always detected.
 
     def _new(self, value: object) -> Any:
         handle = next(self._handles)
@@ -112,10 +112,10 @@ class Contexts(Runtime):
         value = self._objects.get(self._address(pointer))
         if isinstance(value, kind):
             return value
-        need(pointer, f"the {_kind_of(kind)} is NULL", null)
-        raise Misuse(f"the {_kind_of(kind)} was destroyed already, or never was one")
+        need(pointer, f"the {_display_name(kind)} is NULL", null)
+        raise Misuse(f"the {_display_name(kind)} was destroyed already, or never was one")
 
-    def _take(self, kind: type[T], pointer: Any) -> T:
+    def _remove(self, kind: type[T], pointer: Any) -> T:
         value = self._get(kind, pointer)
         del self._objects[self._address(pointer)]
         return value
@@ -123,14 +123,14 @@ class Contexts(Runtime):
     def _discard(self, kind: type, pointer: Any) -> int:
         """Destroy an object, for the functions that accept NULL."""
         if pointer:
-            self._take(kind, pointer)
+            self._remove(kind, pointer)
         return 0
 
-    def _given(self, *pointers: Any) -> None:
+    def _check_not_null(self, *pointers: Any) -> None:
         need(all(pointers), "a required pointer is NULL", status.INVALID_PARAM)
 
-    def _answer(self, pointer: Any, value: object) -> int:
-        self._given(pointer)
+    def _write_output(self, pointer: Any, value: object) -> int:
+        self._check_not_null(pointer)
         pointer[0] = value
         return 0
 
@@ -156,7 +156,7 @@ class Contexts(Runtime):
         return context
 
     def _close(self, context: Context) -> None:
-        """The last context of a device takes the device's memory with it."""
+        """Closing the last context of a device invalidates all of that device's memory."""
         busy = any(stream.tasks for stream in context.streams)
         self._contexts.remove(context)
         del self._objects[context.handle]
@@ -188,16 +188,16 @@ class Contexts(Runtime):
             self._users -= 1
         else:
             self.aclFinalize()
-        return self._answer(count, self._users) if count else 0
+        return self._write_output(count, self._users) if count else 0
 
     def aclrtGetVersion(self, major: Any, minor: Any, patch: Any) -> int:
         """The version of the interface, which says nothing of the release."""
-        self._given(major, minor, patch)
+        self._check_not_null(major, minor, patch)
         major[0], minor[0], patch[0] = 1, 17, 0
         return 0
 
     def aclsysGetCANNVersion(self, package: int, version: Any) -> int:
-        self._given(version)
+        self._check_not_null(version)
         need(0 <= package <= 7, f"there is no package {package}", status.INVALID_PARAM)
         self.ffi.buffer(version)[:] = bytes(self.ffi.sizeof(version[0]))
         version.version = self.platform.release.encode()
@@ -207,7 +207,7 @@ class Contexts(Runtime):
         return 0
 
     def _check_package(self, name: Any, result: Any) -> None:
-        self._given(name, result)
+        self._check_not_null(name, result)
         known = self.ffi.string(name).replace(b"-", b"_") in _PACKAGES
         need(known, "no such package is installed", status.INVALID_FILE)
 
@@ -220,7 +220,7 @@ class Contexts(Runtime):
     def aclsysGetVersionNum(self, package: Any, number: Any) -> int:
         self._check_package(package, number)
         major, minor = self.platform.version
-        return self._answer(number, major * 10_000_000 + minor * 100_000)
+        return self._write_output(number, major * 10_000_000 + minor * 100_000)
 
     def aclGetRecentErrMsg(self) -> Any:
         thread = self._thread
@@ -232,10 +232,10 @@ class Contexts(Runtime):
         return self._soc_name if self._devices else self.ffi.NULL
 
     def aclrtGetRunMode(self, mode: Any) -> int:
-        return self._answer(mode, 1)  # ACL_HOST
+        return self._write_output(mode, 1)  # ACL_HOST
 
     def aclrtGetDeviceCount(self, count: Any) -> int:
-        return self._answer(count, self._devices)
+        return self._write_output(count, self._devices)
 
     def aclrtSetDevice(self, device: int) -> int:
         self._check_device(device)
@@ -246,7 +246,7 @@ class Contexts(Runtime):
         return 0
 
     def aclrtGetDevice(self, device: Any) -> int:
-        return self._answer(device, self._current().device)
+        return self._write_output(device, self._current().device)
 
     def aclrtResetDevice(self, device: int) -> int:
         self._check_device(device)
@@ -270,10 +270,10 @@ class Contexts(Runtime):
         return 0
 
     def aclrtGetDeviceSatMode(self, mode: Any) -> int:
-        return self._answer(mode, self._overflow[self._current().device])
+        return self._write_output(mode, self._overflow[self._current().device])
 
     def aclrtCreateContext(self, context: Any, device: int) -> int:
-        self._given(context)
+        self._check_not_null(context)
         self._check_device(device)
         self._thread.context = self._open(device).handle
         return self.aclrtGetCurrentContext(context)
@@ -286,14 +286,14 @@ class Contexts(Runtime):
         return 0
 
     def aclrtSetCurrentContext(self, context: Any) -> int:
-        self._given(context)
+        self._check_not_null(context)
         alive = isinstance(self._objects.get(self._address(context)), Context)
         need(alive, "the context does not exist", status.CONTEXT_NULL)
         self._thread.context = self._address(context)
         return 0
 
     def aclrtGetCurrentContext(self, context: Any) -> int:
-        return self._answer(context, self.ffi.cast("void *", self._current().handle))
+        return self._write_output(context, self.ffi.cast("void *", self._current().handle))
 
     def aclrtCtxSetSysParamOpt(self, option: int, value: int) -> int:
         """Results here are deterministic whatever the options say."""
@@ -303,6 +303,6 @@ class Contexts(Runtime):
         return 0
 
 
-def _kind_of(kind: type) -> str:
-    """The class TensorList holds a "tensor list"."""
+def _display_name(kind: type) -> str:
+    """The name of a class in messages: "tensor list" for TensorList."""
     return "".join(f" {c.lower()}" if c.isupper() else c for c in kind.__name__).strip()

@@ -16,7 +16,7 @@ KEEP_DTYPE, ALLOW_DOWN_PRECISION, USE_FP16, USE_HF32, USE_FP32_ADD = range(5)
 
 
 class _Cube(NamedTuple):
-    """The precision of a product: the type of its operands, and that which its sums leave in."""
+    """The cube unit's precision: the types that it rounds the operands and the sums to."""
 
     operands: str
     hf32: bool
@@ -104,7 +104,7 @@ def addmm(
     check("out", out, shapes=[_shape(mat1, mat2, 2)])
     need(broadcast(self.shape, out.shape) == out.shape, f"self {self.shape} is larger than out")
     of_self, of_product = np.float32(beta.value.real), np.float32(alpha.value.real)
-    # Only a plain row of bias joins the sums before they are rounded.
+    # Only an unscaled row of bias is added before the sums are rounded.
     fused = of_self == of_product == 1 and self.shape in (out.shape[1:], (1, out.shape[1]))
 
     def run(kernel: Kernel) -> None:

@@ -76,7 +76,7 @@ def mx_product(
 ) -> Array:
     """The float32 (M, N) product of element values (M, K) and (N, K) under rows of E8M0 bytes.
 
-    Scales beyond K meet zeros, as in the cube unit, so a padding byte of 255 spoils its row.
+    Scales beyond K multiply zeros, as in the cube unit, so a padding byte of 255 makes its row NaN.
     """
     scales = [values_of(E8M0)[codes] for codes in (a_scales, b_scales)]
     blocks = a_scales.shape[1]
@@ -86,7 +86,7 @@ def mx_product(
         left, right = (
             (v * s[..., None]).reshape(len(v), -1) for v, s in zip((x, y), scales, strict=True)
         )
-        if _moderate(left) and _moderate(right):
+        if _fits_float32(left) and _fits_float32(right):
             return product(left.astype(np.float32), right.astype(np.float32).T)
         # A scaled element may leave float32's range although its products do not.
         sums = np.zeros((len(a), len(b)))
@@ -96,5 +96,6 @@ def mx_product(
         return sums.astype(np.float32)
 
 
-def _moderate(x: Array) -> bool:
+def _fits_float32(x: Array) -> bool:
+    """Whether the exponents are small enough for products and sums to stay in float32's range."""
     return bool(np.abs(np.frexp(x)[1]).max(initial=0) < 56)

@@ -1,4 +1,4 @@
-"""The card's memory, and who is still using which part of it."""
+"""The card's memory, and the queued accesses to it."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Block:
         self.address = address
         self.data = data
         self.device = device
+        #: Whether its device was released while it was allocated.
         self.lost = False
         #: The bytes from here on have never been used, and cost the host nothing.
         self.touched = data.size if device is None else 0
@@ -60,7 +61,7 @@ class Span(NamedTuple):
 
 
 class Memory:
-    """Addresses are never reused, so a stale pointer is always found out."""
+    """Addresses are never reused, so a stale pointer is always detected."""
 
     def __init__(self) -> None:
         self.blocks: dict[int, Block] = {}

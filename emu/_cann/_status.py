@@ -34,5 +34,5 @@ def need(condition: object, reason: str, code: int = NN_INVALID) -> None:
 
 
 def modelled(condition: object, what: str) -> None:
-    """Refuse what a card may well do, so that nobody takes a guess of ours for its answer."""
+    """Refuse what a real card may support but we do not model, rather than guess its result."""
     need(condition, f"the virtual runtime does not model {what}", NN_NO_KERNEL)

@@ -18,7 +18,7 @@ from emu._cann._status import need
 from emu._runtime import Misuse
 from npumat._dtypes import Array
 
-#: A full queue runs its oldest task, so that memory stays flat without any waiting.
+#: A full queue runs its oldest task, so that memory is bounded in a program that never waits.
 QUEUE_DEPTH = 2048
 CARD_MEMORY = 32 * 2**30
 
@@ -62,7 +62,7 @@ class Streams(Contexts):
         return task
 
     def _run_next(self, stream: Stream) -> None:
-        """A finalizer that called in meanwhile could run later tasks before this one ends."""
+        """Garbage collection is paused: a finalizer could call in, and run later tasks first."""
         collecting = gc.isenabled()
         try:
             gc.disable()
@@ -83,15 +83,15 @@ class Streams(Contexts):
         return 0
 
     def aclrtCreateStream(self, handle: Any) -> int:
-        self._given(handle)
+        self._check_not_null(handle)
         stream = Stream(self._current())
         stream.context.streams.append(stream)
-        return self._answer(handle, self._new(stream))
+        return self._write_output(handle, self._new(stream))
 
     def aclrtDestroyStream(self, handle: Any) -> int:
-        self._given(handle)
+        self._check_not_null(handle)
         stream = self._stream(handle)
-        stream.context.streams.remove(self._take(Stream, handle))
+        stream.context.streams.remove(self._remove(Stream, handle))
         if stream.tasks:
             self._drain(stream)
             raise Misuse("the stream still has queued work; synchronize it first")
@@ -112,22 +112,22 @@ class Streams(Contexts):
         return 0
 
     def aclrtCreateEvent(self, handle: Any) -> int:
-        self._given(handle)
+        self._check_not_null(handle)
         self._current()
-        return self._answer(handle, self._new(Event()))
+        return self._write_output(handle, self._new(Event()))
 
     def aclrtDestroyEvent(self, handle: Any) -> int:
-        self._take(Event, handle)
+        self._remove(Event, handle)
         return 0
 
     def aclrtRecordEvent(self, handle: Any, stream_handle: Any) -> int:
         event, stream = self._get(Event, handle), self._stream(stream_handle)
 
-        def reach() -> None:
-            if event.task is not None and event.task.run is reach:
+        def complete() -> None:
+            if event.task is not None and event.task.run is complete:
                 event.task, event.time = None, time.perf_counter()
 
-        self._enqueue(stream, reach, [])
+        self._enqueue(stream, complete, [])
         event.stream, event.task, event.time = stream, stream.tasks[-1], None
         return 0
 
@@ -141,7 +141,7 @@ class Streams(Contexts):
         """The host's time to emulate the work, which says nothing of a card's."""
         start, end = (self._get(Event, handle).time or 0.0 for handle in (first, second))
         need(start and end, "an event has not been reached", status.EVENT_NOT_COMPLETE)
-        return self._answer(milliseconds, (end - start) * 1000)
+        return self._write_output(milliseconds, (end - start) * 1000)
 
     def _capacity(self) -> tuple[int, int]:
         """The free and the total bytes of the current device."""
@@ -149,16 +149,16 @@ class Streams(Contexts):
         return max(0, total - self._memory.used[self._current().device]), total
 
     def _allocate(self, pointer: Any, size: int, on_device: bool) -> int:
-        self._given(pointer)
+        self._check_not_null(pointer)
         need(size, "size must not be 0", status.INVALID_PARAM)
         free = self._capacity()[0]
         limit = free if on_device else CARD_MEMORY
         need(size <= limit, f"out of memory: {size} bytes, {limit} free", status.OUT_OF_MEMORY)
         address = self._memory.allocate(size, self._current().device if on_device else None)
-        return self._answer(pointer, self.ffi.cast("void *", address))
+        return self._write_output(pointer, self.ffi.cast("void *", address))
 
     def _free(self, pointer: Any, on_device: bool) -> int:
-        self._given(pointer)
+        self._check_not_null(pointer)
         self._current()
         self._memory.free(self._address(pointer), on_device)
         return 0
@@ -177,13 +177,13 @@ class Streams(Contexts):
         return self._free(pointer, on_device=False)
 
     def aclrtGetMemInfo(self, _attribute: int, free: Any, total: Any) -> int:
-        self._given(free, total)
+        self._check_not_null(free, total)
         free[0], total[0] = self._capacity()
         return 0
 
     def _bytes(self, pointer: Any, count: int, writes: bool) -> tuple[Array, list[Span]]:
         """One end of a copy. Ordinary host memory has no span."""
-        self._given(pointer)
+        self._check_not_null(pointer)
         what = "the destination" if writes else "the source"
         span = self._memory.span(self._address(pointer), count, writes, what)
         if span is None:
@@ -206,7 +206,7 @@ class Streams(Contexts):
             origin, target = ("device" if end else "host" for end in ends)
             raise Misuse(f"kind {kind} does not copy from {origin} to {target} memory")
         # Catch a host that changes page-locked memory before its queued copy has run. Other
-        # queued work may change it lawfully, so only memory with none pending is compared.
+        # queued work may legally change it, so only memory with none pending is compared.
         watched = stream and read and not ends[0] and not read[0].block.pending
         snapshot = old.copy() if watched else old
 

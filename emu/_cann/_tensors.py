@@ -34,7 +34,7 @@ def broadcast(*shapes: Shape) -> Shape:
 
 @dataclass(eq=False, slots=True)
 class Tensor:
-    """An aclTensor. Shape, strides and offset count elements, be they nibbles."""
+    """An aclTensor. Shape, strides and offset count elements, also for 4-bit types."""
 
     dtype: str
     shape: Shape
@@ -53,8 +53,8 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
-    def reach(self) -> int:
-        """How many elements lie from the first to the last."""
+    def extent(self) -> int:
+        """The elements of storage from the first to the last, gaps included."""
         steps = zip(self.shape, self.strides, strict=True)
         return 1 + sum((size - 1) * stride for size, stride in steps) if self.size else 0
 
@@ -173,7 +173,7 @@ class Kernel:
 
 
 class Job(NamedTuple):
-    """What the first phase of an operation decides."""
+    """An operation's plan: the tensors that it writes, and the function that computes them."""
 
     outputs: list[Tensor]
     run: Callable[[Kernel], None]

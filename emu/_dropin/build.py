@@ -27,8 +27,8 @@ def library_folder(runtime: VirtualRknn) -> Path:
         raise UnavailableError("librknnrt.so can only be built on Linux")
     libpython = _libpython()
     parts = source.parts(runtime, libpython)
-    recipes = [path.read_bytes() for path in (Path(__file__), source.HERE / "redirect.c")]
-    key = hashlib.sha256(repr((parts, recipes, cffi.__version__, sys.version)).encode())
+    sources = [path.read_bytes() for path in (Path(__file__), source.HERE / "redirect.c")]
+    key = hashlib.sha256(repr((parts, sources, cffi.__version__, sys.version)).encode())
     folder = _cache() / f"{runtime.chip}-{key.hexdigest()[:16]}"
     if not all((folder / name).is_file() for name in (LIBRARY, REDIRECT)):
         _build(parts, libpython, folder)

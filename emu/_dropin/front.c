@@ -120,7 +120,7 @@ static int ready(void)
 }
 
 /* Objects that free themselves while Python shuts down have not leaked. */
-static int too_late(const char *name)
+static int when_not_ready(const char *name)
 {
     if (running && !strcmp(name, "rknn_matmul_destroy"))
         state.contexts--;

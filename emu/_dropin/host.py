@@ -19,31 +19,31 @@ MARK_VARIABLE = "NPUMAT_EMULATE_MARK"
 _REPORTED_KINDS = 50
 
 
-class Hosted(VirtualRknn):
+class HostedRknn(VirtualRknn):
     """Prints its refusals, as the real library does, and keeps front.c's `state` current."""
 
     def __init__(self, chip: str, faults: Faults, state: Any) -> None:
         super().__init__(chip, faults)
         self._state = state
-        self._complaints: Counter[str] = Counter()
-        self._explained = ""
+        self._misuse_counts: Counter[str] = Counter()
+        self._last_printed = ""
 
-    def _complain(self, name: str, reason: str) -> None:
-        super()._complain(name, reason)
-        self._explained = reason
+    def _report_misuse(self, name: str, reason: str) -> None:
+        super()._report_misuse(name, reason)
+        self._last_printed = reason
         text = f"{name}: {reason}"
-        known = text in self._complaints or len(self._complaints) < _REPORTED_KINDS
-        self._complaints[text if known else "others"] += 1
-        lines = (f"  misuse: {count} x {text}\n" for text, count in self._complaints.items())
+        known = text in self._misuse_counts or len(self._misuse_counts) < _REPORTED_KINDS
+        self._misuse_counts[text if known else "others"] += 1
+        lines = (f"  misuse: {count} x {text}\n" for text, count in self._misuse_counts.items())
         self._state.keep_misuse("".join(lines).encode(errors="replace"))
 
-    def _failed(self, name: str, code: int, reason: str) -> None:
-        super()._failed(name, code, reason)
-        if reason is not self._explained:
+    def _on_failure(self, name: str, code: int, reason: str) -> None:
+        super()._on_failure(name, code, reason)
+        if reason is not self._last_printed:
             print(f"npumat: virtual {self.chip}: {self.last_error}", file=sys.stderr)
 
-    def _due(self, fault: str) -> bool:
-        due = super()._due(fault)
+    def _count_down(self, fault: str) -> bool:
+        due = super()._count_down(fault)
         if due and fault == "interrupt":  # a C program needs the real signal
             os.kill(os.getpid(), signal.SIGINT)
             return False
@@ -57,7 +57,7 @@ class Hosted(VirtualRknn):
 def start(state: Any, chip: str, version: str, functions: Sequence[str]) -> int:
     """Fill in the entry points. The version was fixed with the library's list of symbols."""
     try:
-        runtime = Hosted(chip, replace(Faults.from_environment(), version=version), state)
+        runtime = HostedRknn(chip, replace(Faults.from_environment(), version=version), state)
     except Exception as error:  # such as a cffi of the program's own that does not work
         print(f"npumat: virtual {chip}: cannot start in {sys.prefix}: {error}", file=sys.stderr)
         return 0

@@ -121,6 +121,6 @@ def _forwarder(runtime: VirtualRknn, index: int, name: str) -> str:
     signature = ffi.typeof(runtime._prototype(name))
     names = [f"a{place}" for place in range(len(signature.args))]
     parameters = ", ".join(map(ffi.getctype, signature.args, names))
-    failure = "NULL" if signature.result.kind == "pointer" else f'too_late("{name}")'
+    failure = "NULL" if signature.result.kind == "pointer" else f'when_not_ready("{name}")'
     result, arguments = ffi.getctype(signature.result), ", ".join(names)
     return f"FORWARD({index}, {result}, {name}, ({parameters}), ({arguments}), {failure})"

@@ -1,4 +1,4 @@
-"""The kernel driver's part: buffers behind a non-coherent cache, and their limits."""
+"""The kernel driver: buffers behind a non-coherent cache, and memory and descriptor limits."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ from npumat._arrays import round_up
 from npumat._dtypes import Array
 
 DOMAIN_BYTES = 2**32
-# Garbage costs host memory, so a large buffer, or one of very many, has it only at its start.
+# New buffers are filled with garbage. That commits host memory, so these limits apply, in bytes:
+# the least and the most for one buffer, from its start, and the total for all.
 _LEAST_GARBAGE, _MOST_GARBAGE, _TOTAL_GARBAGE = 2**16, 2**24, 2**27
 _NOTHING = np.empty(0, np.uint8)
 
 
-class Claim:
-    """Room in a domain, and real descriptors. `release` or garbage collection returns them."""
+class Reservation:
+    """Bytes of an IOMMU domain, and open descriptors, until `release` or garbage collection."""
 
     def __init__(self, domain: int, size: int, fds: int) -> None:
         self.domain, self.size, self.fds = domain, size, fds
@@ -34,26 +35,28 @@ class Claim:
 
     def open(self, size: int = 0) -> int:
         fd = pages.new_descriptor(size)
-        self.cleanup.callback(_close, fd, pages.identity(fd))
+        self.cleanup.callback(_close, fd, pages.file_id(fd))
         return fd
 
 
-def _close(fd: int, identity: tuple[int, ...]) -> None:
+def _close(fd: int, file_id: tuple[int, ...]) -> None:
     """The program may have closed it, and the number may be another file's by now."""
     with suppress(OSError):
-        if pages.identity(fd) == identity:
+        if pages.file_id(fd) == file_id:
             os.close(fd)
 
 
 class Buffer:
     """`cpu` is what the program sees and `device` what the NPU sees. A sync connects them."""
 
-    def __init__(self, claim: Claim, fd: int, size: int, cacheable: bool, physical: int) -> None:
-        self.claim, self.fd, self.size = claim, fd, size
+    def __init__(
+        self, reservation: Reservation, fd: int, size: int, cacheable: bool, physical: int
+    ) -> None:
+        self.reservation, self.fd, self.size = reservation, fd, size
         self.cacheable, self.physical = cacheable, physical
-        self.identity = pages.identity(fd)
+        self.file_id = pages.file_id(fd)
         self.cpu, unmap = pages.shared_pages(fd, size)
-        claim.cleanup.callback(unmap)
+        reservation.cleanup.callback(unmap)
         self.device = pages.private_pages(size) if cacheable else self.cpu
         self.address: int = self.cpu.ctypes.data
         self.alive = True
@@ -62,8 +65,8 @@ class Buffer:
         self.importers = 0
 
 
-class Place(NamedTuple):
-    """What an rknn_tensor_mem stands for."""
+class Region(NamedTuple):
+    """The part of a buffer that an rknn_tensor_mem describes."""
 
     buffer: Buffer
     offset: int
@@ -76,7 +79,7 @@ class Place(NamedTuple):
         return self.buffer.device[self.offset : self.offset + size]
 
     def holds(self, size: int) -> bool:
-        """Whether so many bytes lie in the buffer's pages, whatever `size` claims."""
+        """Whether `size` bytes from the offset lie in the buffer, regardless of `self.size`."""
         return 0 <= self.offset <= self.buffer.size - size
 
 
@@ -89,35 +92,37 @@ class Driver:
         self._next_physical = 2**28
         self._files: dict[tuple[int, ...], Buffer] = {}
 
-    def reserve(self, domain: int, size: int, fds: int) -> Claim:
+    def reserve(self, domain: int, size: int, fds: int) -> Reservation:
         """Memory and descriptors that only the library uses."""
-        claim = self._claim(domain, size, fds)
+        reservation = self._reserve_quota(domain, size, fds)
         try:
             for _ in range(fds):
-                claim.open()
+                reservation.open()
         except OSError as error:
-            raise self._abandon(claim, error) from None
-        return claim
+            raise self._roll_back(reservation, error) from None
+        return reservation
 
     def allocate(self, domain: int, size: int, cacheable: bool) -> Buffer:
-        claim = self._claim(domain, size, 1)
+        reservation = self._reserve_quota(domain, size, 1)
         try:
-            buffer = self._map(claim, claim.open(claim.size), claim.size, cacheable)
+            buffer = self._map(
+                reservation, reservation.open(reservation.size), reservation.size, cacheable
+            )
         except OSError as error:
-            raise self._abandon(claim, error) from None
+            raise self._roll_back(reservation, error) from None
         allowed = max(_LEAST_GARBAGE, min(_MOST_GARBAGE, _TOTAL_GARBAGE - self._garbage))
         buffer.garbage = min(buffer.size, allowed)
         self._garbage += buffer.garbage
-        pages.spoil(buffer.cpu[: buffer.garbage])
+        pages.fill_garbage(buffer.cpu[: buffer.garbage])
         if cacheable:
-            pages.spoil(buffer.device[: buffer.garbage])
+            pages.fill_garbage(buffer.device[: buffer.garbage])
             self._counters.update(flushed=size, invalidated=size)
         return buffer
 
     def attach(self, domain: int, fd: int) -> Buffer | None:
         """The buffer behind a descriptor, imported if it is not ours. None if it has no memory."""
         try:
-            buffer, size = self._files.get(pages.identity(fd)), os.fstat(fd).st_size
+            buffer, size = self._files.get(pages.file_id(fd)), os.fstat(fd).st_size
         except OSError:
             return None
         if buffer is not None:
@@ -125,12 +130,12 @@ class Driver:
             return buffer
         if not size:
             return None
-        claim = self._claim(domain, size, 0)
+        reservation = self._reserve_quota(domain, size, 0)
         try:
-            # The library never syncs it, and what its owner does about that cannot be seen.
-            buffer = self._map(claim, fd, size, cacheable=False)
+            # The library never syncs imported memory, and we cannot see its owner's syncs.
+            buffer = self._map(reservation, fd, size, cacheable=False)
         except OSError:
-            self.release(claim)
+            self.release(reservation)
             return None
         buffer.importers = 1
         return buffer
@@ -147,28 +152,28 @@ class Driver:
         buffer.alive = False
         buffer.cpu = buffer.device = _NOTHING
         self._garbage -= buffer.garbage
-        del self._files[buffer.identity]
-        self.release(buffer.claim)
+        del self._files[buffer.file_id]
+        self.release(buffer.reservation)
 
-    def release(self, claim: Claim) -> None:
-        self._used[claim.domain] -= claim.size
-        self._fds -= claim.fds
-        claim.cleanup.close()
+    def release(self, reservation: Reservation) -> None:
+        self._used[reservation.domain] -= reservation.size
+        self._fds -= reservation.fds
+        reservation.cleanup.close()
 
-    def flush(self, place: Place, size: int) -> None:
-        if place.buffer.cacheable:
-            place.device(size)[...] = place.cpu(size)
+    def flush(self, region: Region, size: int) -> None:
+        if region.buffer.cacheable:
+            region.device(size)[...] = region.cpu(size)
             self.count_flush(size)
 
     def count_flush(self, size: int) -> None:
         self._counters["flushed"] += size
 
-    def invalidate(self, place: Place, size: int) -> None:
-        if place.buffer.cacheable:
-            place.cpu(size)[...] = place.device(size)
+    def invalidate(self, region: Region, size: int) -> None:
+        if region.buffer.cacheable:
+            region.cpu(size)[...] = region.device(size)
             self._counters["invalidated"] += size
 
-    def _claim(self, domain: int, size: int, fds: int) -> Claim:
+    def _reserve_quota(self, domain: int, size: int, fds: int) -> Reservation:
         faults, size = self._faults(), round_up(size, pages.PAGE)
         if self._used[domain] + size >= DOMAIN_BYTES:
             raise Refusal(MALLOC_FAIL, f"{size} more bytes exceed the 4 GB of domain {domain}")
@@ -178,14 +183,14 @@ class Driver:
             raise Refusal(MALLOC_FAIL, f"the limit of {faults.fds} file descriptors is reached")
         self._used[domain] += size
         self._fds += fds
-        return Claim(domain, size, fds)
+        return Reservation(domain, size, fds)
 
-    def _abandon(self, claim: Claim, error: OSError) -> Refusal:
-        self.release(claim)
-        return Refusal(MALLOC_FAIL, f"cannot allocate {claim.size} bytes: {error.strerror}")
+    def _roll_back(self, reservation: Reservation, error: OSError) -> Refusal:
+        self.release(reservation)
+        return Refusal(MALLOC_FAIL, f"cannot allocate {reservation.size} bytes: {error.strerror}")
 
-    def _map(self, claim: Claim, fd: int, size: int, cacheable: bool) -> Buffer:
-        buffer = Buffer(claim, fd, size, cacheable, self._next_physical)
-        self._next_physical += claim.size + pages.PAGE
-        self._files[buffer.identity] = buffer
+    def _map(self, reservation: Reservation, fd: int, size: int, cacheable: bool) -> Buffer:
+        buffer = Buffer(reservation, fd, size, cacheable, self._next_physical)
+        self._next_physical += reservation.size + pages.PAGE
+        self._files[buffer.file_id] = buffer
         return buffer

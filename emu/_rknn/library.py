@@ -89,7 +89,7 @@ class VirtualRknn(Runtime):
 
     def rknn_matmul_destroy(self, ctx: int) -> int:
         if ctx not in self._contexts or self._contexts[ctx] is not None:
-            self._driver.release(self._context(ctx).claim)
+            self._driver.release(self._context(ctx).reservation)
         del self._contexts[ctx]
         return 0
 
@@ -97,8 +97,8 @@ class VirtualRknn(Runtime):
         context = self._context(ctx)
         if not attr:
             raise Refusal(PARAM_INVALID, "attr is NULL")
-        place = self._mems.place(mem)
-        context.bind(self._text(attr.name), tuple(attr.dims[0:2]), self._mems.key(mem), place)
+        region = self._mems.region(mem)
+        context.bind(self._text(attr.name), tuple(attr.dims[0:2]), self._mems.key(mem), region)
         return 0
 
     def rknn_matmul_set_dynamic_shape(self, ctx: int, shape: Any) -> int:
@@ -121,7 +121,7 @@ class VirtualRknn(Runtime):
 
     def rknn_matmul_run(self, ctx: int) -> int:
         context = self._context(ctx)
-        core = context.core_mask // 2  # runs take turns here, so core 0 is always the least busy
+        core = context.core_mask // 2  # runs never overlap here, so "any core" picks core 0
         if core >= self._chip.cores:
             raise Refusal(FAIL, f"this chip has no core {core}")
         context.run(self._product)
@@ -196,13 +196,13 @@ class VirtualRknn(Runtime):
     def rknn_mem_sync(self, ctx: int, mem: Any, mode: int) -> int:
         if ctx:
             self._context(ctx)
-        place = self._mems.place(mem)
-        if not place.holds(place.size):
-            raise Misuse(f"{place.size} bytes at {place.offset} are not all inside the buffer")
+        region = self._mems.region(mem)
+        if not region.holds(region.size):
+            raise Misuse(f"{region.size} bytes at {region.offset} are not all inside the buffer")
         if mode & self.lib.RKNN_MEMORY_SYNC_TO_DEVICE or not mode:
-            self._driver.flush(place, place.size)
+            self._driver.flush(region, region.size)
         if mode & self.lib.RKNN_MEMORY_SYNC_FROM_DEVICE or not mode:
-            self._driver.invalidate(place, place.size)
+            self._driver.invalidate(region, region.size)
         return 0
 
     # The layout converter
@@ -265,13 +265,13 @@ class VirtualRknn(Runtime):
         return pages.at(self._address(pointer), size).view(dtype)
 
     def _warn(self, text: str) -> None:
-        self._complain(self._function, text)
+        self._report_misuse(self._function, text)
 
-    def _injected(self, name: str) -> int | None:
+    def _injected_code(self, name: str) -> int | None:
         self._function = name
-        return super()._injected(name)
+        return super()._injected_code(name)
 
-    def _failed(self, name: str, code: int, reason: str) -> None:
+    def _on_failure(self, name: str, code: int, reason: str) -> None:
         self.last_error = f"{name}: {reason}"
 
     def _exports(self, name: str) -> bool:

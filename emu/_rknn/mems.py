@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from emu._rknn import pages
-from emu._rknn.driver import Buffer, Driver, Place
+from emu._rknn.driver import Buffer, Driver, Region
 from emu._rknn.tables import MALLOC_FAIL, PARAM_INVALID
 from emu._runtime import Misuse, Refusal
 
 _ALLOC_INSIDE = 1  # what the real library puts in `flags`, wherever the memory came from
-_REMEMBERED = 1024  # destroyed structs stay allocated this long, so that their use is noticed
+_KEPT_AFTER_DESTROY = 1024  # so many destroyed structs stay allocated, to catch use after free
 
 
 class _Mem(NamedTuple):
@@ -46,13 +46,13 @@ class Mems:
         return self._add(self._driver.at_physical(physical), (virtual, physical, -1, 0, size))
 
     def destroy(self, struct: Any) -> None:
-        address = self._known(struct)
+        address = self._checked_address(struct)
         if address not in self._live:
             raise Misuse("mem did not come from this library")
         mem = self._live.pop(address)
         self.counts["buffer" if mem.owns else "window"] -= 1
         self._destroyed[address] = mem.struct
-        if len(self._destroyed) > _REMEMBERED:
+        if len(self._destroyed) > _KEPT_AFTER_DESTROY:
             del self._destroyed[next(iter(self._destroyed))]
         if mem.buffer is not None and mem.owns:
             self._driver.free(mem.buffer)
@@ -60,12 +60,12 @@ class Mems:
             self._driver.detach(mem.buffer)
 
     def key(self, struct: Any) -> tuple[int, int]:
-        """What a context tells memory apart by."""
+        """The virtual address and offset, by which a context identifies memory."""
         return self._address(struct.virt_addr), struct.offset
 
-    def place(self, struct: Any) -> Place:
+    def region(self, struct: Any) -> Region:
         """The struct's fields are read anew each time: programs edit them, and copy the struct."""
-        mem = self._live.get(self._known(struct)) or self._original(struct)
+        mem = self._live.get(self._checked_address(struct)) or self._original(struct)
         buffer, (virtual, offset) = mem.buffer, self.key(struct)
         if not virtual:
             raise Refusal(MALLOC_FAIL, "mem has no virt_addr")
@@ -79,7 +79,7 @@ class Mems:
             offset += struct.phys_addr - buffer.physical
         elif 0 < virtual - buffer.address < buffer.size:
             raise Misuse("virt_addr must be the start of the buffer; the offset goes in `offset`")
-        return Place(buffer, offset, struct.size)
+        return Region(buffer, offset, struct.size)
 
     def _add(self, buffer: Buffer | None, fields: tuple[Any, ...], owns: bool = False) -> Any:
         struct = self._ffi.new("rknn_tensor_mem *", (*fields, _ALLOC_INSIDE))
@@ -87,7 +87,7 @@ class Mems:
         self.counts["buffer" if owns else "window"] += 1
         return struct
 
-    def _known(self, struct: Any) -> int:
+    def _checked_address(self, struct: Any) -> int:
         address = self._address(struct)
         if not address:
             raise Refusal(PARAM_INVALID, "mem is NULL")
@@ -96,6 +96,7 @@ class Mems:
         return address
 
     def _original(self, copy: Any) -> _Mem:
+        """The live struct that the program made this copy of."""
         if pages.is_mapped(self._address(copy), self._ffi.sizeof("rknn_tensor_mem")):
             for mem in self._live.values():
                 if (mem.struct.virt_addr, mem.struct.fd) == (copy.virt_addr, copy.fd):

@@ -1,4 +1,4 @@
-"""The NPU's part: C from the bytes of A and B, one segment of K after another."""
+"""The NPU: computes C from the bytes of A and B, one segment of K after another."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FEW_ROWS, _PIECE_BYTES = 16, 2**19
 
 
 def garbage_reason(mode: Mode, shape: Shape) -> str | None:
-    """Why the library's commands for this product make no sense, though it reports success."""
+    """Why the real library gives garbage for this product, though it reports success."""
     chip, (m, k, _) = mode.chip.name, shape
     if mode.quant == PER_GROUP and mode.group_size % mode.chip.tile(mode.type)[1]:
         return f"groups of {mode.group_size} fill no whole tiles of B"
@@ -35,7 +35,7 @@ def garbage_reason(mode: Mode, shape: Shape) -> str | None:
     return None
 
 
-def flaw(mode: Mode, shape: Shape) -> str | None:
+def known_defect(mode: Mode, shape: Shape) -> str | None:
     """How a product that is computed differs from what its type promises."""
     if mode.ac_layout and not mode.native_ac:
         return f"AC_layout={mode.ac_layout} describes A and C as native, but uses them as normal"
@@ -57,7 +57,7 @@ def multiply(
 ) -> None:
     """Fill `c`. All three are bytes, and `b` is native or transposed."""
     if garbage_reason(mode, shape):
-        pages.spoil(c)
+        pages.fill_garbage(c)
         return
     (m, k, n), elements = shape, mode.elements
     rows = layouts.read_runs(a, m, mode.chip.run_bytes) if mode.native_ac else a.reshape(m, -1)

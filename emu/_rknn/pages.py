@@ -21,12 +21,12 @@ _LINUX = sys.platform == "linux"
 _MS_ASYNC = 1
 
 
-def spoil(memory: Array) -> None:
+def fill_garbage(memory: Array) -> None:
     memory.view(np.uint16)[...] = _GARBAGE
 
 
-def same(first: Array, second: Array) -> bool:
-    """Whether two stretches of bytes, equally long, are equal."""
+def equal(first: Array, second: Array) -> bool:
+    """Compare two byte arrays of the same length."""
     if _LINUX:
         return not _libc().memcmp(first.ctypes.data, second.ctypes.data, first.size)
     return np.array_equal(first, second)
@@ -45,8 +45,8 @@ def new_descriptor(size: int = 0) -> int:
     return fd
 
 
-def identity(fd: int) -> tuple[int, ...]:
-    """What a descriptor has in common with its duplicates."""
+def file_id(fd: int) -> tuple[int, ...]:
+    """Identifies the file behind a descriptor: its duplicates give the same value."""
     status = os.fstat(fd)
     return (status.st_dev, status.st_ino) if status.st_size else (fd,)
 

@@ -1,4 +1,4 @@
-"""What rknn_matmul_set_quant_params does, which is seldom what the manual says."""
+"""rknn_matmul_set_quant_params as the real library behaves, which differs from its manual."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Scales:
             self.table[: values.size] = values
         self._filled |= values.size == self.table.size
 
-    def fault(self) -> str | None:
+    def zero_reason(self) -> str | None:
         """Why the results will be zero, if they will."""
         mode = self._mode
         if mode.quant and mode.type not in (3, 7, 8, 15):

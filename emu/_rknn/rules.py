@@ -44,8 +44,8 @@ class Mode:
     quant: int = 0
     group_size: int = 0
     domain: int = 0
-    #: Whether a layout field is exactly 1, which is all that one check takes for native.
-    says_native: bool = False
+    #: Whether B_layout or AC_layout is exactly 1, which per-group scales require.
+    has_native_flag: bool = False
 
     @property
     def elements(self) -> tables.Elements:
@@ -84,7 +84,7 @@ def read_mode(ffi: Any, info: Any, chip: tables.Chip, version: tables.Version) -
 
 
 def check(mode: Mode, shapes: Sequence[Shape]) -> None:
-    """Raise what create would answer. The order matters where the codes differ."""
+    """Refuse what rknn_matmul_create refuses. The order matters where the codes differ."""
     if mode.chip.name == "rk3576" and mode.version.number < (2, 0):
         raise Misuse(f"librknnrt {mode.version.text} predates this chip, and crashes on it")
     _check_options(mode)
@@ -96,13 +96,13 @@ def check(mode: Mode, shapes: Sequence[Shape]) -> None:
     for shape in shapes:
         _check_size(mode, shape)
     for shape in shapes:
-        _check_survival(mode, shape)
+        _check_crashes(mode, shape)
     if not 0 <= mode.domain < DOMAINS:
         raise Misuse(f"iommu_domain_id is {mode.domain}, but the driver has only 0 to 15")
 
 
 def _check_options(mode: Mode) -> None:
-    if mode.quant == PER_GROUP and not mode.says_native:
+    if mode.quant == PER_GROUP and not mode.has_native_flag:
         raise Refusal(PARAM_INVALID, "per-group scales need native layouts")
     for option, chosen, types in (
         ("per-channel scales", mode.quant == PER_CHANNEL, tables.PER_CHANNEL_TYPES),
@@ -125,7 +125,7 @@ def _check_size(mode: Mode, shape: Shape) -> None:
         raise Refusal(PARAM_INVALID, f"K={shape.k} must be at most {max_k}")
 
 
-def _check_survival(mode: Mode, shape: Shape) -> None:
+def _check_crashes(mode: Mode, shape: Shape) -> None:
     """RK3588 survives a negative N, and the others any M; their attributes are then garbage."""
     chip = mode.chip.name
     if shape.k <= 0 or shape.n == 0 or (shape.m <= 0 if chip == "rk3588" else shape.n < 0):

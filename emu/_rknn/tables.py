@@ -59,7 +59,7 @@ class Chip(NamedTuple):
     columns: int
     #: The width of a run of native A or C.
     run_bytes: int = 16
-    #: B is tiled separately for each so many rows.
+    #: B is cut into segments of this many rows, and each is tiled separately.
     k_segment: int = 4096
     max_k: int | None = None
 

@@ -51,7 +51,7 @@ class ComputeRuntime(ObjectRuntime):
                 groups[ordinal][0] & lib.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE
             ),
         )
-        self._make(out, "command list", owner, queue)
+        self._create(out, "command list", owner, queue)
         self._queues.append(queue)
         return 0
 
@@ -67,15 +67,15 @@ class ComputeRuntime(ObjectRuntime):
         return 0
 
     def zeCommandListAppendBarrier(self, commands: Any, *events: Any) -> int:
-        self._list(commands, events).state.unordered.clear()
+        self._command_list(commands, events).state.unordered.clear()
         return 0
 
     def zeCommandListAppendMemoryCopy(
         self, commands: Any, target: Any, source: Any, size: int, *events: Any
     ) -> int:
-        found = self._list(commands, events)
-        to = self._copied(target, size, found, "the target")
-        start = self._copied(source, size, found, "the source")
+        found = self._command_list(commands, events)
+        to = self._copy_span(target, size, found, "the target")
+        start = self._copy_span(source, size, found, "the source")
         # Pageable memory may be gone by the time of the wait, and reading it would crash us.
         data = start.data.copy() if self._is_idle_pageable(start) else start.data
         self._append(found, Command(partial(np.copyto, to.data, data), {"the source": start}, to))
@@ -84,13 +84,13 @@ class ComputeRuntime(ObjectRuntime):
     def zeCommandListAppendLaunchKernel(
         self, commands: Any, kernel: Any, grid: Any, *events: Any
     ) -> int:
-        found, launched = self._list(commands, events), self._find(kernel, "kernel")
+        found, launched = self._command_list(commands, events), self._find(kernel, "kernel")
         assert launched.parent is not None
         if launched.parent.parent is not found.parent or not found.state.runs_kernels:
             raise Misuse("the list is for copies only, or of another context than the kernel")
         launch, addresses = self._launch(launched.state, grid)
         spans = {
-            operand.name: self._reachable(address, operand, found)
+            operand.name: self._operand_span(address, operand, found)
             for address, operand in zip(addresses, launch.operands, strict=True)
         }
         run = partial(self._execute, launch, [span.data for span in spans.values()])
@@ -98,7 +98,7 @@ class ComputeRuntime(ObjectRuntime):
         self._append(found, Command(run, spans, written, launched))
         return 0
 
-    def _list(self, commands: Any, events: Sequence[Any]) -> Object:
+    def _command_list(self, commands: Any, events: Sequence[Any]) -> Object:
         if any(events):
             raise Misuse("the virtual driver has made no events")
         return self._find(commands, "command list")
@@ -106,7 +106,7 @@ class ComputeRuntime(ObjectRuntime):
     def _append(self, commands: Object, command: Command) -> None:
         commands.state.append(command, self._pending(but=commands.state))
 
-    def _copied(self, pointer: Any, size: int, commands: Object, name: str) -> Span:
+    def _copy_span(self, pointer: Any, size: int, commands: Object, name: str) -> Span:
         address = self._address(pointer)
         span = self._memory.span(address, size, commands.parent, name)
         if span is not None:
@@ -137,7 +137,7 @@ class ComputeRuntime(ObjectRuntime):
         launch = Launch(entry, gemm, scalars, gemm.operands(scalars), state.group_size, counts)
         return launch, [value for kind, value in values if kind == POINTER]
 
-    def _reachable(self, address: int, operand: Operand, commands: Object) -> Span:
+    def _operand_span(self, address: int, operand: Operand, commands: Object) -> Span:
         span = self._memory.span(address, operand.nbytes, commands.parent, operand.name)
         if span is None:
             raise Misuse(f"{operand.name} is not memory that Level Zero allocated")

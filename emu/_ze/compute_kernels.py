@@ -1,4 +1,4 @@
-"""The virtual GPU's own statement of what each of npumat's kernels reads, covers and computes."""
+"""An independent model of npumat's kernels: the operands, the grid and the result of each."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class Gemm(NamedTuple):
         arrays: Sequence[Array],
         product: Callable[[Array, Array], Array],
     ) -> None:
-        """Padding along K takes part, as it does on a GPU, so dirty padding spoils the sums."""
+        """Padding along K takes part, as it does on a GPU, so nonzero padding changes the sums."""
         (m, _, n, *more), (a, b, c, *quantisation) = scalars, arrays
         if a.ndim == 4:
             a = a.swapaxes(1, 2).reshape(len(a) * 8, -1)[:m]

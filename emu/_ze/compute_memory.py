@@ -24,7 +24,7 @@ class Allocation:
     parent: object
     address: int
     data: Array
-    #: For device memory: the ranges that hold something, sorted and apart.
+    #: For device memory: the byte ranges written so far, sorted and disjoint.
     written: list[tuple[int, int]] = field(default_factory=list)
 
 

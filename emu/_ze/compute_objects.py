@@ -19,7 +19,7 @@ from emu._ze.discovery import NPU, DiscoveryRuntime
 @dataclass(eq=False)
 class Object:
     kind: str
-    #: What must outlive it.
+    #: The object that it was created from, which must be destroyed after it.
     parent: Object | None
     state: Any
 
@@ -51,7 +51,7 @@ class ObjectRuntime(DiscoveryRuntime):
     def _resources(self) -> list[Object | Allocation]:
         return [*self._objects.values(), *self._memory.allocations.values()]
 
-    def _make(self, out: Any, kind: str, parent: Object | None, state: Any) -> int:
+    def _create(self, out: Any, kind: str, parent: Object | None, state: Any) -> int:
         if not out:
             raise Misuse(f"the pointer for the new {kind} is NULL")
         number = next(self._numbers)
@@ -85,7 +85,7 @@ class ObjectRuntime(DiscoveryRuntime):
     def zeContextCreate(self, driver: Any, description: Any, out: Any) -> int:
         self.driver(driver)
         self.struct(description, "CONTEXT_DESC")
-        return self._make(out, "context", None, None)
+        return self._create(out, "context", None, None)
 
     def zeContextDestroy(self, context: Any) -> int:
         return self._destroy(context, "context")
@@ -149,10 +149,10 @@ class ObjectRuntime(DiscoveryRuntime):
             if entry.sub_group_size not in (0, *self.gpu.sub_group_sizes)
         )
         if log:
-            self._make(log, "build log", None, errors.encode() + b"\0")
+            self._create(log, "build log", None, errors.encode() + b"\0")
         if errors:
             raise self.refusal("MODULE_BUILD_FAILURE", errors)
-        return self._make(out, "module", owner, entries)
+        return self._create(out, "module", owner, entries)
 
     def zeModuleDestroy(self, module: Any) -> int:
         return self._destroy(module, "module")
@@ -178,7 +178,7 @@ class ObjectRuntime(DiscoveryRuntime):
         name = self._text(description.pKernelName)
         if name not in owner.state:
             raise self.refusal("INVALID_KERNEL_NAME")
-        return self._make(out, "kernel", owner, KernelState(owner.state[name]))
+        return self._create(out, "kernel", owner, KernelState(owner.state[name]))
 
     def zeKernelDestroy(self, kernel: Any) -> int:
         found = self._find(kernel, "kernel")

@@ -1,4 +1,4 @@
-"""What the virtual compiler learns from SPIR-V: kernels, their parameters and their demands."""
+"""Reads the kernels of a SPIR-V module: their parameters and required group sizes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     #: What the kernel requires, or () and 0.
     group_size: tuple[int, ...]
     sub_group_size: int
-    #: Whether its module calls for the matrix unit.
+    #: Whether its module uses the matrix unit.
     dpas: bool
 
 
@@ -41,12 +41,12 @@ def read_entries(spirv: bytes) -> dict[str, Entry]:
     if spirv[:4] != b"\x03\x02\x23\x07" or len(spirv) % 4:
         raise Misuse("the module is not SPIR-V; the real driver exits the process")
     try:
-        return _entries(_sorted_by_kind(np.frombuffer(spirv, "<u4")[5:].tolist()), spirv)
+        return _entries(_instructions_by_kind(np.frombuffer(spirv, "<u4")[5:].tolist()), spirv)
     except (KeyError, IndexError, ValueError):
         raise Misuse("the SPIR-V is damaged; the real driver may exit the process") from None
 
 
-def _sorted_by_kind(words: list[int]) -> dict[str, list[list[int]]]:
+def _instructions_by_kind(words: list[int]) -> dict[str, list[list[int]]]:
     found = defaultdict(list)
     position = 0
     while position < len(words):

@@ -113,7 +113,7 @@ class DiscoveryRuntime(Runtime):
         too_new = name in _SINCE_24_35 and self.release.number < (24, 35)
         return super()._exports(name) and not too_new
 
-    def _failed(self, name: str, code: int, reason: str) -> None:
+    def _on_failure(self, name: str, code: int, reason: str) -> None:
         self._last_error = self.ffi.new("char[]", reason.encode())
 
     # Drivers.
@@ -121,7 +121,7 @@ class DiscoveryRuntime(Runtime):
     def zeInit(self, flags: int) -> int:
         if flags > 3:
             raise self.refusal("INVALID_ENUMERATION")
-        if self._first_init is None:  # the first call's flags hold for good
+        if self._first_init is None:  # later calls cannot add drivers
             self._first_init = self._drivers(flags or 3)
         if not set(self._first_init) & set(self._drivers(flags or 3)):
             raise self.refusal("UNINITIALIZED")
@@ -136,7 +136,7 @@ class DiscoveryRuntime(Runtime):
     def zeInitDrivers(self, count: Any, drivers: Any, desc: Any) -> int:
         if not self.struct(desc, "INIT_DRIVER_TYPE_DESC").flags:
             raise self.refusal("INVALID_ENUMERATION")
-        old = self.release.number < (24, 48)  # such a GPU driver is passed over
+        old = self.release.number < (24, 48)  # the loader skips a GPU driver this old
         found = self._drivers(desc.flags & 2 if old else desc.flags)
         if not found:
             raise self.refusal("UNSUPPORTED_FEATURE" if old else "UNINITIALIZED")
@@ -198,7 +198,7 @@ class DiscoveryRuntime(Runtime):
         self._clear(properties, "DEVICE_PROPERTIES_1_2" if in_hertz else "DEVICE_PROPERTIES")
         properties.vendorId = 0x8086
         properties.uuid.id = number.to_bytes(16, "little")
-        if number == NPU:  # INVENTED, but for the type
+        if number == NPU:  # INVENTED, except the type
             _fill(properties, type=5, deviceId=0x7D1D, flags=1, name=b"Virtual Intel NPU")
             return 0
         slices, subslices, units = gpu.topology
@@ -287,7 +287,7 @@ class DiscoveryRuntime(Runtime):
     def zeDevicePciGetPropertiesExt(self, device: Any, properties: Any) -> int:
         self.device(device)
         self._clear(properties, "PCI_EXT_PROPERTIES")
-        # INVENTED: the usual places.
+        # INVENTED: the usual PCI addresses.
         properties.address = (0, 0, 2, 0) if self.gpu.integrated else (0, 3, 0, 0)
         return 0
 

@@ -1,4 +1,4 @@
-"""Where each element lies. In every layout an offset is a term for the row plus one for K.
+"""Memory layouts. In each, an element's offset is its row's offset plus its K index's offset.
 
 A "row" is a row of A or a column of B, so that both operands and both scales read alike.
 """

@@ -10,7 +10,7 @@ import numpy as np
 
 from emu._cann._elements import BLOCK, mx_product
 from emu.ascendc import _layouts as layouts
-from emu.ascendc._operands import Bound, Operand, check_reach, check_tensor
+from emu.ascendc._operands import Bound, Operand, check_extent, check_tensor
 from emu.ascendc._rules import require
 from emu.ascendc._tensors import LocalTensor, Tensor, byte_offset
 from emu.ascendc._tiling import TCubeTiling, check_core_shape
@@ -29,13 +29,13 @@ from npumat._arrays import expect, round_up
 from npumat._dtypes import Array
 
 _ATOMICS: dict[int, Any] = {0: lambda _old, new: new, 1: np.add, 2: np.maximum, 3: np.minimum}
-_Place = tuple[slice, slice]
+_TileSlices = tuple[slice, slice]
 
 
 class _Tile(NamedTuple):
-    """What L0C holds."""
+    """The sums in the accumulator buffer, L0C, and where in C they belong."""
 
-    place: _Place
+    place: _TileSlices
     sums: Array
 
 
@@ -104,18 +104,18 @@ class Matmul:
         require(hasattr(self, "_tiling"), "order", "The object is not registered")
 
     def _restart(self, by: str | None = None) -> None:
-        """Go back to the first tile. `by` is a call that SetOrgShape may not follow."""
-        self._places: deque[_Place] | None = None
+        """Go back to the first tile. `by` names the setter, after which SetOrgShape is refused."""
+        self._places: deque[_TileSlices] | None = None
         self._ready = False
-        self._setter = by
+        self._last_setter = by
 
-    def _single_master(self, call: str) -> None:
+    def _refuse_dual_master(self, call: str) -> None:
         require(not self._config.enable_mix_dual_master, "dual-master", f"{call} was called")
 
     def set_org_shape(self, m: int, n: int, ka: int, kb: int | None = None, kc: int = 0) -> None:
         """The whole matrices; `kc` is the N of C, if that differs. Set each tensor anew."""
         self._check_registered()
-        require(not self._setter, "order", f"SetOrgShape follows {self._setter}")
+        require(not self._last_setter, "order", f"SetOrgShape follows {self._last_setter}")
         sizes = count(m, "m"), count(n, "n"), count(ka, "ka")
         self._original = *sizes, count(ka if kb is None else kb, "kb"), count(kc or n, "kc")
         self._bound.clear()
@@ -145,7 +145,7 @@ class Matmul:
         self._set_scale("A", tensor, flag(is_transpose_scale_a, "is_transpose_scale_a"))
 
     def set_tensor_scale_b(self, tensor: Tensor, is_transpose_scale_b: bool = True) -> None:
-        """Mind the default, which is C++'s, and needs SCALE_ISTRANS."""
+        """The flag defaults to True, as in C++, and that needs SCALE_ISTRANS."""
         self._set_scale("B", tensor, flag(is_transpose_scale_b, "is_transpose_scale_b"))
 
     def _check_flags(self, name: str, transposed: bool, rule: str) -> None:
@@ -161,7 +161,7 @@ class Matmul:
         self._restart(f"SetTensor{side}")
 
     def _set_scale(self, side: str, tensor: Tensor, transposed: bool) -> None:
-        self._single_master(f"SetTensorScale{side}")
+        self._refuse_dual_master(f"SetTensorScale{side}")
         self._check_registered()
         name = f"scale{side}"
         declared = self._inputs[name]
@@ -204,7 +204,7 @@ class Matmul:
         require(in_ub, "workspace", "The workspace is in TSCM, not in the unified buffer")
         self._workspace = tensor.data.nbytes
 
-    def _begin(self) -> deque[_Place]:
+    def _begin(self) -> deque[_TileSlices]:
         """The tiles that are left, after checking all that the setters could not."""
         self._check_registered()
         tiling = self._tiling
@@ -223,7 +223,7 @@ class Matmul:
         self._a = Operand("A", bound["A"], bound["scaleA"], (m, k), (org_m, ka), template)
         self._b = Operand("B", bound["B"], bound["scaleB"], (n, k), (org_n, kb), template)
         if "bias" in self._needed:
-            check_reach("bias", bound["bias"].tensor, n)
+            check_extent("bias", bound["bias"].tensor, n)
         rows, columns = _cut(m, tiling.base_m), _cut(n, tiling.base_n)
         if tiling.iterate_order:
             self._places = deque((row, column) for row in rows for column in columns)
@@ -231,7 +231,7 @@ class Matmul:
             self._places = deque((row, column) for column in columns for row in rows)
         return self._places
 
-    def _sums(self, place: _Place, earlier: Array | None = None) -> Array:
+    def _sums(self, place: _TileSlices, earlier: Array | None = None) -> Array:
         """The bias starts a sum, so a partial sum does not get it again."""
         sums = mx_product(*self._a.read(place[0]), *self._b.read(place[1]), np.matmul)
         if earlier is None and "bias" in self._needed:
@@ -241,10 +241,10 @@ class Matmul:
 
     def iterate(self, en_partial_sum: bool = False) -> bool:
         """Compute the next baseM x baseN tile; False when there is none left."""
-        self._single_master("Iterate")
+        self._refuse_dual_master("Iterate")
         partial, places, earlier = flag(en_partial_sum, "en_partial_sum"), self._begin(), None
         if not places:
-            self._ready, self._setter = False, None
+            self._ready, self._last_setter = False, None
             return False
         if partial:
             base = self._tiling.base_m, self._tiling.base_n
@@ -254,10 +254,10 @@ class Matmul:
             require(earlier is not None and earlier.shape == base, "partial-sum", "L0C has no sums")
         self._l0c = _Tile(places[0], self._sums(places[0], earlier))
         places.popleft()
-        self._ready, self._setter, self._pipe._computing = True, None, self
+        self._ready, self._last_setter, self._pipe._computing = True, None, self
         return True
 
-    def _target(self, place: _Place, sequential: bool) -> tuple[Array, int]:
+    def _target(self, place: _TileSlices, sequential: bool) -> tuple[Array, int]:
         """The index in C of each element of a tile, and the elements that this takes."""
         c0 = layouts.FRACTAL if self._inputs["C"].format == NZ else None
         if sequential:
@@ -278,14 +278,14 @@ class Matmul:
         self, c: Tensor, en_atomic: int = 0, en_sequential_write: bool = False
     ) -> None:
         """Write the tile to its place in C, or packed at the start of `c` if sequential."""
-        self._single_master("GetTensorC")
+        self._refuse_dual_master("GetTensorC")
         self._check_registered()
         self._check_c(c, self._tiling.base_m * self._tiling.base_n, en_atomic)
         require(self._ready, "order", "GetTensorC has no tile from Iterate to write")
         assert self._l0c
         sequential = flag(en_sequential_write, "en_sequential_write")
         index, size = self._target(self._l0c.place, sequential)
-        check_reach("C", c, size)
+        check_extent("C", c, size)
         _write(c, index, self._l0c.sums, en_atomic)
         self._ready = False
 
@@ -299,20 +299,20 @@ class Matmul:
         writes, start = [], 0
         for place in places:  # nothing is written unless everything can be
             index, size = self._target(place, sequential)
-            check_reach("C", c, start + size)
+            check_extent("C", c, start + size)
             writes.append((start + index, self._sums(place)))
             start += size * sequential
         for index, sums in writes:
             _write(c, index, sums, en_atomic)
         places.clear()
-        self._l0c, self._ready, self._setter, self._pipe._computing = None, False, None, self
+        self._l0c, self._ready, self._last_setter, self._pipe._computing = None, False, None, self
 
     def end(self) -> None:
         """Hand the core over to other Matmul objects."""
         self._check_registered()
         if self._pipe._computing is self:
             self._pipe._computing = None
-        self._l0c, self._ready, self._setter = None, False, None
+        self._l0c, self._ready, self._last_setter = None, False, None
 
 
 _SEQUENTIAL = (
@@ -326,6 +326,6 @@ def _cut(size: int, step: int) -> list[slice]:
 
 
 def _write(c: Tensor, index: Array, sums: Array, atomic: int) -> None:
-    """A tile is rounded to the type of C before it meets what is there."""
+    """A tile is rounded to the type of C before an atomic operation combines it with C."""
     with np.errstate(all="ignore"):
         c.data[index] = _ATOMICS[atomic](c.data[index], sums.astype(c.data.dtype))

@@ -31,7 +31,7 @@ def check_tensor(name: str, tensor: Tensor, declared: Input, least: int) -> None
     require(tensor.position == GM or start % 32 == 0, "alignment", f"{name} is at byte {start}")
 
 
-def check_reach(name: str, tensor: Tensor, size: int) -> None:
+def check_extent(name: str, tensor: Tensor, size: int) -> None:
     detail = f"{name} has {tensor.get_size()} elements from its start, and the core uses {size}"
     require(tensor.get_size() >= size, _rule(name, "size"), detail)
 
@@ -64,8 +64,8 @@ class Operand:
         whole = stored(scale.tensor.position)
         self._scale_layout = layouts.scale(side, scale.declared, shape, whole)
         self._real_scales = ceil_div(whole[1], BLOCK)
-        check_reach(side, data.tensor, self._layout.size)
-        check_reach(f"scale{side}", scale.tensor, self._scale_layout.size)
+        check_extent(side, data.tensor, self._layout.size)
+        check_extent(f"scale{side}", scale.tensor, self._scale_layout.size)
 
     def read(self, rows: slice) -> tuple[Array, Array]:
         """The elements' values and the scales' bytes."""

@@ -100,7 +100,7 @@ class MatmulApiTiling:
     def set_scale_b_type(
         self, pos: TPosition | str, format: CubeFormat | str, is_scale_trans: bool = True
     ) -> None:
-        """Without this call, scaleB is declared as B is. Mind the default, which is C++'s."""
+        """Without this call, scaleB is declared as B is. The flag defaults to True, as in C++."""
         self._inputs["scaleB"] = Input.of(pos, format, SCALE_TYPE, is_scale_trans)
 
     def set_c_type(self, pos: TPosition | str, format: CubeFormat | str, dtype: Any) -> None:
@@ -121,7 +121,7 @@ class MatmulApiTiling:
         self._shapes["SetOrgShape"] = count(m, "m"), count(n, "n"), count(k, "k")
 
     def enable_bias(self, is_bias: bool = False) -> None:
-        """Mind the default, which is C++'s."""
+        """The flag defaults to False, as in C++."""
         self._bias = flag(is_bias, "is_bias")
 
     def set_fix_split(self, base_m: int = -1, base_n: int = -1, base_k: int = -1) -> None:

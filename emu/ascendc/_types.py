@@ -1,4 +1,4 @@
-"""What C++ says in enums and template arguments."""
+"""The enums and template arguments of the C++ API, and their checks."""
 
 from __future__ import annotations
 
