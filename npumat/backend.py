@@ -73,7 +73,8 @@ class QuantizedRows(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.data.shape[:-1], self.length)
+        stored: tuple[int, ...] = self.data.shape
+        return stored if stored[-1] == self.length else (*stored[:-1], self.length)
 
     def select(self, index: Any) -> QuantizedRows:
         """The rows that a NumPy index over the axes before K picks."""

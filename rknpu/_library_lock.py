@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from npumat._ffi.fork import NoFork, after_fork
+from npumat._ffi.fork import NoFork, after_fork, without_fork
 
 T = TypeVar("T")
 
@@ -41,9 +41,9 @@ class LibraryLock:
 
     def shared(self, function: Callable[..., T], *arguments: Any) -> T:
         """For the calls that threads may make at once."""
-        self.wait_for_releases()
-        with NoFork():
-            return function(*arguments)
+        if self._pending:
+            self.wait_for_releases()
+        return without_fork(function, arguments)
 
     def release(self, call: Callable[[], int]) -> int:
         """The status of `call`, or 0 if another thread will make it."""

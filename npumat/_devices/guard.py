@@ -29,6 +29,7 @@ class Guard:
     def __init__(self, backend: Backend, name: str) -> None:
         self.backend = backend
         self.name = name
+        self._title = f"device {name}"
         self.closed = False
         self.busy = False
         #: A weak reference to each WeightHandle that is neither closed nor collected.
@@ -52,19 +53,22 @@ class Guard:
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         if self.unguarded:
             return function(*arguments)
-        if self.inherited:
-            self._origin.check(f"device {self.name}")
+        if not self._thread_safe:
+            self._origin.check(self._title)
         with self._lock, SignalsHeld():
             if self.busy:
-                raise Error(f"device {self.name} was called again from inside one of its calls")
+                raise Error(f"{self._title} was called again from inside one of its calls")
             if self.closed:
-                raise ValueError(f"device {self.name} is closed")
+                raise ValueError(f"{self._title} is closed")
             self.busy = True
             try:
-                self._sweep()
+                if self._dropped:
+                    self._sweep()
                 return function(*arguments)
             finally:
-                self._leave()
+                if self._dropped or self.closed:
+                    self._leave()
+                self.busy = False
 
     def load(self, load: Callable[[], Weight | Experts | None]) -> WeightHandle | None:
         """Run a backend's load, and own the result before anything can interrupt."""
@@ -164,15 +168,18 @@ class WeightHandle:
         loaded = self._loaded
         if self._guard.unguarded and loaded is not None:
             return loaded.multiply(a, other)
-        return self._guard.call(self._use, "multiply", a, other)
+        return self._guard.call(self._multiply, a, other)
 
     def read(self) -> Any:
-        return self._guard.call(self._use, "read")
+        return self._guard.call(lambda: self._open().read())
 
-    def _use(self, method: str, *arguments: Any) -> Any:
+    def _multiply(self, a: Any, other: Any) -> Any:
+        return self._open().multiply(a, other)
+
+    def _open(self) -> Any:
         if (loaded := self._loaded) is None:
             raise ValueError(CLOSED)
-        return getattr(loaded, method)(*arguments)
+        return loaded
 
     def close(self) -> None:
         """Harmless when repeated, and a second call finishes one that a signal cut short."""

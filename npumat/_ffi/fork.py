@@ -15,11 +15,12 @@ import time
 from _thread import get_ident
 from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from npumat._errors import UnavailableError
-from npumat._ffi.signals import SignalsHeld
+from npumat._ffi.signals import SignalsHeld, holding
 
+T = TypeVar("T")
 #: After this long a fork goes ahead, whoever is inside a NoFork block.
 _LONGEST_WAIT_SECONDS = 30
 _POLL_SECONDS = 0.001
@@ -75,6 +76,20 @@ class NoFork(SignalsHeld):
         if self._outermost:
             _inside.discard(get_ident())
         SignalsHeld.__exit__(self)
+
+
+def without_fork(function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    """A call in a NoFork block, which is quicker where signals are held already."""
+    thread = get_ident()
+    if _hooked and thread in holding and thread not in _inside:
+        _inside.add(thread)
+        try:
+            if not _forking:
+                return function(*arguments)
+        finally:
+            _inside.discard(thread)
+    with NoFork():
+        return function(*arguments)
 
 
 def import_module(name: str) -> Any:

@@ -18,8 +18,18 @@ from typing import Any
 
 _NUMBERS = tuple(sorted(_signal.valid_signals()))
 #: The threads that are inside a SignalsHeld block.
-_holding: set[int] = set()
+holding: set[int] = set()
+_last: tuple[list[Any], list[int]] = [], []
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
+
+
+def _handled() -> list[int]:
+    """The signals that have Python handlers. They seldom change, so the last answer is reused."""
+    global _last
+    handlers, last = list(map(_signal.getsignal, _NUMBERS)), _last
+    if handlers != last[0]:
+        _last = last = handlers, list(compress(_NUMBERS, map(callable, handlers)))
+    return last[1]
 
 
 def _set_handler(number: int, handler: Any) -> None:
@@ -48,12 +58,12 @@ class SignalsHeld:
     def __enter__(self) -> None:
         self._thread = 0
         thread = _thread.get_ident()
-        if thread in _holding:
+        if thread in holding:
             return
         self._handlers: dict[int, Any] = {}
         self._pending: dict[int, Any] = {}
         try:
-            for number in compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS))):
+            for number in _handled():
                 self._handlers[number] = _signal.getsignal(number)
                 _set_handler(number, self)
         except BaseException as error:
@@ -61,7 +71,7 @@ class SignalsHeld:
             if not _says_not_main_thread(error):  # in which no handler runs
                 raise
         self._thread = thread
-        _holding.add(thread)
+        holding.add(thread)
 
     def __call__(self, number: int, frame: Any) -> None:
         """The replacement handler. Before and after the block, it passes the signal on."""
@@ -73,7 +83,7 @@ class SignalsHeld:
     def __exit__(self, *_: object) -> None:
         if not self._thread:
             return
-        _holding.discard(self._thread)
+        holding.discard(self._thread)
         try:
             self._thread = 0
             self._restore()

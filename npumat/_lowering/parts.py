@@ -35,12 +35,12 @@ def encoder(route: Route, side: Literal["a", "b"]) -> Encoder:
     """How `route` takes operand `side`."""
     mode = route.mode
     step, target = (route.a, mode.a) if side == "a" else (route.b, mode.b)
-    by_row = step == "codes" and target == "int8" and not route.run
+    by_row = side == "a" and step == "codes" and target == "int8" and not route.run
 
     def as_codes(x: Any) -> list[OperandPart]:
         int8 = by_row and isinstance(x, QuantizedRows) and x.format == "int8"
         if int8 and x.zero_points is None and x.length <= LONGEST_INT8_RUN:  # as it is stored
-            scales = x.scales[..., 0].astype(_FLOAT32, "C", copy=side == "b")
+            scales = np.ascontiguousarray(x.scales[..., 0], _FLOAT32)
             return [(x.data.view(_INT8), 0, scales, None)]
         parts = _codes(x, target, _runs(x.shape[-1], route), scaled=step == "codes")
         if is_float(mode.c) and any(offsets is not None for *_, offsets in parts):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -36,7 +37,8 @@ class Key(NamedTuple):
         return 1 + len(self.info.shapes)
 
 
-class ShapeBinding(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ShapeBinding:
     """All that one M of one context needs at a call, worked out beforehand."""
 
     a: Array
@@ -46,6 +48,7 @@ class ShapeBinding(NamedTuple):
     c_group: int
     select: list[Step]
     run: list[Step]
+    c_bytes: int
 
 
 class Block:
@@ -53,6 +56,9 @@ class Block:
 
     def __init__(self, part: Part, extent: Extent, size: int) -> None:
         self.part = part
+        self.core, self.column, self.n = part
+        #: The columns of it that the weight fills.
+        self.width = part.n
         self.extent = extent
         self.bytes = extent.memory.bytes[extent.offset : extent.offset + size]
         self.binds: dict[CoreContext, Step] = {}
@@ -145,7 +151,7 @@ class CoreContext:
             run.append(self._step("rknn_mem_sync", c_window, FROM_DEVICE))
         groups = (attrs.A.dims[2], attrs.C.dims[2]) if tiling.native else (shape.k, shape.n)
         return ShapeBinding(
-            a, groups[0], a_window, c.view(by_name(tiling.type.c)), groups[1], select, run
+            a, groups[0], a_window, c.view(by_name(tiling.type.c)), groups[1], select, run, c.nbytes
         )
 
     def _bind(self, attrs: Any, name: str, memory: Memory, size: int) -> tuple[Array, Any]:

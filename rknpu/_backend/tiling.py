@@ -160,16 +160,18 @@ def _parts(variant: Variant, k: int, tiles: int) -> Iterator[Part]:
             done += each
 
 
-def row_tiles(m: int, rows: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
+@lru_cache(maxsize=64)
+def row_tiles(m: int, rows: tuple[int, ...]) -> tuple[tuple[int, int, int], ...]:
     """Covers `m` rows with (first row, end, the shape's M that they are padded to)."""
-    start = 0
+    start, tiles = 0, []
     while start < m:
         left = m - start
         size = next((size for size in rows if size >= left), rows[-1])
         if size - left > _CHEAP_PADDING_ROWS:
             size = rows[rows.index(size) - 1]
-        yield start, min(m, start + size), size
+        tiles.append((start, min(m, start + size), size))
         start += size
+    return tuple(tiles)
 
 
 def _ceil(value: int, step: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from npumat._dtypes import Array
 from npumat.backend import Weight
 from rknpu._backend.cache import Cache, WeightAllocation
-from rknpu._backend.core_context import Block, CoreContext
+from rknpu._backend.core_context import Block
 from rknpu._backend.memory import drop_traceback_views
 from rknpu._backend.tiling import Tiling, row_tiles
 from rknpu._calls import TO_DEVICE
@@ -67,13 +67,15 @@ class NpuWeight(Weight):
             raise
 
     def multiply(self, a: Array, out: Array) -> None:
-        tiling, cache = self._tiling, self._cache
+        k, cache, chunks = self._tiling.k, self._cache, self._chunks()
+        tiles = row_tiles(len(a), self._tiling.rows)
         try:
-            for start, stop, m in row_tiles(len(a), tiling.rows):
+            for start, stop, m in tiles:
                 cache.job += 1
-                for index, blocks in enumerate(self._chunks()):
-                    rows = a[start:stop, index * tiling.k : (index + 1) * tiling.k]
-                    self._run(rows, blocks, m, out[start:stop], add=index > 0)
+                rows, sums = (a, out) if len(tiles) == 1 else (a[start:stop], out[start:stop])
+                for index, blocks in enumerate(chunks):
+                    run = rows if len(chunks) == 1 else rows[:, index * k : (index + 1) * k]
+                    self._run(run, blocks, m, sums, index > 0)
         except BaseException as error:
             drop_traceback_views(error)
             cache.forget_bindings()
@@ -85,7 +87,7 @@ class NpuWeight(Weight):
         nibbles = tiling.type.b == "int4"
         for block, piece in self._pieces(b):
             raw = block.bytes.copy()
-            whole = layout.unpack_b(raw, tiling.k, block.part.n, tiling.tile, b.dtype, nibbles)
+            whole = layout.unpack_b(raw, tiling.k, block.n, tiling.tile, b.dtype, nibbles)
             piece[...] = whole[: piece.shape[0], : piece.shape[1]]
         return b
 
@@ -102,7 +104,7 @@ class NpuWeight(Weight):
     def _pieces(self, b: Array) -> list[tuple[Block, Array]]:
         k = self._tiling.k
         return [
-            (block, b[index * k : (index + 1) * k, block.part.column :][:, : block.part.n])
+            (block, b[index * k : (index + 1) * k, block.column :][:, : block.n])
             for index, blocks in enumerate(self._chunks())
             for block in blocks
         ]
@@ -111,8 +113,9 @@ class NpuWeight(Weight):
         tiling, start = self._tiling, perf_counter()
         for block, piece in self._pieces(b):
             layout.pack_b(
-                piece, block.bytes, tiling.k, block.part.n, tiling.tile, tiling.type.b == "int4"
+                piece, block.bytes, tiling.k, block.n, tiling.tile, tiling.type.b == "int4"
             )
+            block.width = piece.shape[1]
             for context in block.binds:  # so that it is bound again, which flushes it
                 context.bound = None if context.bound is block else context.bound
         self._totals.weights_packed += 1
@@ -122,12 +125,21 @@ class NpuWeight(Weight):
         """One tile of A against one chunk of B, on all of its cores at once."""
         tiling, cache, totals = self._tiling, self._cache, self._totals
         queues: dict[int, list[Step]] = {}
-        for block in blocks:
+        for block in blocks:  # its calls, less those that would change nothing
             context = block.contexts.get(m) or cache.context(tiling, block, m)
-            context.used = cache.job
-            queues.setdefault(block.part.core, []).extend(self._steps(context, block, m))
-        binding = context.bindings[m]  # A is the same for all of them
-        began = perf_counter()
+            binding, steps = context.bindings[m], queues.setdefault(block.core, [])
+            if context.m != m:
+                steps += binding.select
+            if context.bound is not block:
+                steps.append(block.binds[context])
+                if self._flushes:
+                    totals.flushed_bytes += block.bytes.size
+            context.used, context.m, context.bound = cache.job, m, block
+            steps += binding.run
+            steps.append((binding.c, binding.c_group, m, block.column, block.width))
+            totals.runs[block.core] += 1
+            totals.synced_bytes += binding.c_bytes
+        began = perf_counter()  # A is the same for all blocks, so the last binding serves
         layout.pack_a(a, binding.a, m, tiling.k, binding.a_group, tiling.type.a == "int4")
         packed, calls = perf_counter(), cache.npu.calls
         function, status, unpacking = calls.lock.shared(
@@ -148,18 +160,3 @@ class NpuWeight(Weight):
     ) -> Outcome:
         self._cache.npu.calls.sync(context, a_window, TO_DEVICE)
         return self._dispatcher.run(queues, out, add)
-
-    def _steps(self, context: CoreContext, block: Block, m: int) -> list[Step]:
-        """The calls that multiply by the block, less those that would change nothing."""
-        binding, totals, (core, column, n) = context.bindings[m], self._totals, block.part
-        steps = [] if context.m == m else [*binding.select]
-        if context.bound is not block:
-            steps.append(block.binds[context])
-            if self._flushes:
-                totals.flushed_bytes += block.bytes.size
-        context.m, context.bound = m, block
-        steps += binding.run
-        steps.append((binding.c, binding.c_group, m, column, min(n, self._shape[1] - column)))
-        totals.runs[core] += 1
-        totals.synced_bytes += binding.c.nbytes
-        return steps

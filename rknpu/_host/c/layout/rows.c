@@ -55,6 +55,9 @@ NM_INLINE void move_sized(char *to, const char *from, grid g, ptrdiff_t bytes, i
 }
 
 static void move_any(char *to, const char *from, grid g, ptrdiff_t bytes, int operation) {
+    int same_size = operation == COPY || operation == ADD_FLOAT || operation == ADD_INT;
+    if (same_size && g.groups && g.to_group == bytes && g.from_group == bytes)
+        bytes *= g.groups, g.groups = 1; /* as for M = 1, where the groups lie side by side */
     switch (operation) {
     case COPY: move_sized(to, from, g, bytes, COPY); break;
     case NIBBLES: move_grid(to, from, g, 32, NIBBLES); break;
@@ -88,7 +91,7 @@ static void pack_a(const nm_array *a, char *out, ptrdiff_t m, ptrdiff_t k, ptrdi
         g.groups = group / 32, g.to_group = 16, g.from_group = 32;
     move_any(out, a->data, g, bytes, nibbles ? NIBBLES : COPY);
     if (ragged) pack_ragged(out + whole * m * stored, a, whole * bytes, ragged, stored, nibbles);
-    for (ptrdiff_t i = 0; i < k / group; i++) {
+    for (ptrdiff_t i = a->rows < m ? 0 : whole; i < k / group; i++) {
         ptrdiff_t filled = i < whole + (ragged > 0) ? a->rows : 0;
         if (filled < m) memset(out + (i * m + filled) * stored, 0, (m - filled) * stored);
     }
