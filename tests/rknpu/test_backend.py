@@ -131,7 +131,7 @@ def test_200_weights_in_rotation(rk3588):
             c = layer(a)
             assert_exact(c[[0, -1]], a[[0, -1]], b)
 
-    with descriptors(1024):
+    with descriptors(len(os.listdir("/dev/fd")) + 1000):  # other tests leave devices open
         device = rk3588.device()
         layers = [nm.prepare(b, device=device) for b in weights]
         used = changes(device, rotate)
