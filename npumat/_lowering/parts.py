@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -150,4 +151,5 @@ def nbytes(x: Matrix, target: str) -> int:
     """What a part's matrix takes on a device, before any padding."""
     if isinstance(x, QuantizedRows):
         return sum(y.nbytes for y in (x.data, x.scales, x.zero_points) if y is not None)
-    return int((x.size + 1) // 2 if target == "int4" else x.nbytes)
+    *batch, rows, k = x.shape
+    return int(math.prod(batch) * ((rows * k + 1) // 2) if target == "int4" else x.nbytes)
