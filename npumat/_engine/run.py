@@ -31,7 +31,7 @@ def run(
     weight: DeviceWeight, a: Matrix, call: Call, epilogue: Epilogue, out: Array | None
 ) -> Array:
     """The result, as np.matmul gives it: in `out`, which may overlap the operands, or new."""
-    signature, folding = call.signature, call.folding
+    signature, folding, transposed = call.signature, call.folding, call.transposed
     bias = direct = None
     if folding:
         a = fold(a, folding)
@@ -43,10 +43,7 @@ def run(
         if call.empty:
             weight.connection.require_route(signature.request)  # it is refused like any other
             sums = np.zeros(folding.sums if folding else call.shape, signature.sums)
-        elif (
-            call.transposed
-            and (flipped := _transpose(Executable.sums, weight, a, call)) is not None
-        ):
+        elif transposed and (flipped := _swap(Executable.sums, weight, transposed, a)) is not None:
             sums = scaled(np.ascontiguousarray(flipped.T), None, None, False, bias)
         else:
             sums = attempt(Executable.sums, weight, signature, a, direct, bias)
@@ -64,13 +61,14 @@ def run(
     return sums if call.shape else sums[()]  # type: ignore[return-value, unused-ignore]
 
 
-def _transpose(use: Callable[..., T], weight: DeviceWeight, a: Matrix, call: Call) -> T | None:
+def _swap(
+    use: Callable[..., T], weight: DeviceWeight, transposed: Signature, a: Matrix
+) -> T | None:
     """`attempt` with A as the weight, if the device gains by that and does not refuse."""
-    if call.transposed and weight.connection.backend.reads_in_place:
+    connection = weight.connection
+    if connection.backend.reads_in_place:
         with suppress(UnsupportedError):
-            return attempt(
-                use, DeviceWeight(weight.connection, a), call.transposed, weight.source()
-            )
+            return attempt(use, DeviceWeight(connection, a), transposed, weight.source())
     return None
 
 
@@ -112,10 +110,10 @@ def outline(weight: DeviceWeight, a: Matrix, call: Call) -> tuple[str, int]:
         weight.connection.require_route(call.signature.request)
         return "nothing to multiply", 0
     a = fold(a, call.folding) if call.folding else a
-    if call.transposed and (
-        flipped := _transpose(partial(_outline, call.transposed, "ba"), weight, a, call)
-    ):
-        return f"{flipped[0]}; run as b.T @ a.T", flipped[1]
+    if call.transposed:
+        use = partial(_outline, call.transposed, "ba")
+        if flipped := _swap(use, weight, call.transposed, a):
+            return f"{flipped[0]}; run as b.T @ a.T", flipped[1]
     use = partial(_outline, call.signature, "ab")
     try:
         return attempt(use, weight, call.signature, a)

@@ -65,9 +65,8 @@ class DeviceWeight:
         """AbsentError unless the device takes the batch whole."""
         n, k = self.shape[-2:]
         large = n * k >= _LARGE_MATRIX and math.prod(self.shape) > _LARGEST_CONVERTED_BATCH
-        if (large and executable.route.b != "same") or not self.connection.takes_batches(
-            executable.mode
-        ):
+        converted = executable.route.b != "same"
+        if (large and converted) or not self.connection.takes_batches(executable.mode):
             raise AbsentError
 
     def multiply(self, mode: Mode, a: Matrix, b: Any, out: Array) -> None:
