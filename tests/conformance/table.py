@@ -6,6 +6,7 @@ Anything else may be refused with UnsupportedError, and must be right if it runs
 from contextlib import contextmanager
 
 import npumat as nm
+from npumat._devices.backends import BUILT_IN
 
 EVERYWHERE = {
     "float16",
@@ -58,10 +59,12 @@ MUST_RUN = {
 
 def must_run(device, row):
     assert row in set().union(*MUST_RUN.values()), row
+    if device.name.partition(":")[0] not in BUILT_IN:
+        return False  # a third-party backend may refuse anything
     name = device.name if device.name.startswith("emu") else device.name.partition(":")[0]
     if "ascend" in name:
         name = device._connection.backend.describe()["product"]
-    return row in MUST_RUN.get(name, ())  # a third-party backend may refuse anything
+    return row in MUST_RUN[name]
 
 
 @contextmanager
