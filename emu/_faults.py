@@ -36,6 +36,12 @@ class Faults:
     flush_subnormals: bool = False
     #: The version of the vendor's software to act as. Read when the runtime is made.
     version: str | None = None
+    #: Products read NaN as zero.
+    nan_as_zero: bool = False
+    #: A mask of the Rockchip cores on which every run fails: 4 is an RK3583.
+    dead_cores: int | None = None
+    #: Larger Rockchip buffers fail, as on a board without an IOMMU.
+    max_buffer: int | None = None
 
     @classmethod
     def parse(cls, text: str) -> Faults:

@@ -100,7 +100,9 @@ class Runtime(ABC):
         print(f"npumat: virtual {self.chip}: {name}: {reason}", file=sys.stderr)
 
     def _product(self, a: Array, b: Array, out: Array | None = None) -> Array:
-        """The float32 or int32 sums of `a @ b`, with the faults `zeros` and `flush_subnormals`."""
+        """The float32 or int32 sums of `a @ b`, with the faults that change the numbers."""
+        if self.faults.nan_as_zero:
+            a, b = _without_nan(a), _without_nan(b)
         if self.faults.flush_subnormals:
             a, b = _without_subnormals(a), _without_subnormals(b)
         c = product(a, b, out)
@@ -197,6 +199,10 @@ class Runtime(ABC):
         if isinstance(value, self.ffi.CData) and self.ffi.typeof(value).kind == "pointer":
             return hex(self._address(value))
         return str(value)
+
+
+def _without_nan(x: Array) -> Array:
+    return x if x.dtype.kind in "iu" else np.where(np.isnan(x), np.zeros((), x.dtype), x)
 
 
 def _without_subnormals(x: Array) -> Array:

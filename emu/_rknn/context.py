@@ -10,7 +10,7 @@ from emu._rknn import layouts, npu, pages, rules
 from emu._rknn.driver import Driver, Region, Reservation
 from emu._rknn.quantisation import Scales
 from emu._rknn.rules import Mode, Shape
-from emu._rknn.tables import FAIL, NATIVE, NORMAL, TRANSPOSED
+from emu._rknn.tables import FAIL, NATIVE, NORMAL, TRANSPOSED, Version
 from emu._runtime import Misuse, Refusal
 from npumat._dtypes import Array
 
@@ -21,8 +21,14 @@ class Context:
     """`report` is called, once for each message, for misuse that does not fail the call."""
 
     def __init__(
-        self, mode: Mode, shapes: Sequence[Shape], driver: Driver, report: Callable[[str], None]
+        self,
+        mode: Mode,
+        shapes: Sequence[Shape],
+        driver: Driver,
+        report: Callable[[str], None],
+        version: Version,
     ) -> None:
+        self._short_b = version.takes_short_b and mode.b_layout == NATIVE
         self.mode, self.shapes = mode, shapes
         self._driver, self._report = driver, report
         self.tensors = [rules.tensors(mode, shape) for shape in shapes]
@@ -73,6 +79,9 @@ class Context:
             self._convert(region, *dims)
         else:
             slot = self._slot(role)
+            if role != "B" and first is not region and self._stays(self._bound.get(slot), region):
+                self.warn(f"{role} stays where it is: it cannot go back to a place in that buffer")
+                return
             self._bound[slot] = region if first.buffer.alive else first
             if slot == ("B", None) and first.buffer.alive and region.holds(first.size):
                 self._driver.flush(region, first.size)
@@ -97,6 +106,11 @@ class Context:
         self._driver.invalidate(c, tensors["C"].size)
         if unsynced:
             raise Misuse("missing sync: B was written after binding, so the NPU read stale bytes")
+
+    @staticmethod
+    def _stays(bound: Region | None, known: Region) -> bool:
+        """2.3.2 ignores a known place for A or C, if another place in its buffer is bound."""
+        return bound is not None and bound.buffer is known.buffer and bound.offset != known.offset
 
     def _index(self) -> int:
         if self._selected is None:
@@ -130,7 +144,8 @@ class Context:
             text = f"short buffer: {role} needs {size} bytes, but has {region.size}"
             if not region.holds(size):
                 raise Misuse(f"{text} at offset {region.offset} in memory of {region.buffer.size}")
-            self.warn(text)
+            if not (role == "B" and self._short_b and region.buffer.synced):
+                self.warn(text)
 
     def _weights(self, index: int) -> tuple[Array, bool]:
         """B as the NPU reads it, and whether the program sees other bytes there."""

@@ -60,6 +60,8 @@ class Buffer:
         self.device = pages.private_pages(size) if cacheable else self.cpu
         self.address: int = self.cpu.ctypes.data
         self.alive = True
+        #: Whether the program has called rknn_mem_sync to flush any of it.
+        self.synced = False
         self.garbage = 0
         #: For a descriptor from outside, the rknn_tensor_mems that keep it imported.
         self.importers = 0
@@ -103,6 +105,11 @@ class Driver:
         return reservation
 
     def allocate(self, domain: int, size: int, cacheable: bool) -> Buffer:
+        largest = self._faults().max_buffer
+        if largest is not None and size > largest:
+            raise Refusal(
+                MALLOC_FAIL, f"there are no {size} contiguous bytes; the most is {largest}"
+            )
         reservation = self._reserve_quota(domain, size, 1)
         try:
             buffer = self._map(

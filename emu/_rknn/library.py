@@ -18,10 +18,13 @@ from emu._rknn.rules import Shape, Tensor
 from emu._rknn.tables import CTX_INVALID, FAIL, NO_MEMORY, PARAM_INVALID, TYPES, Version
 from emu._runtime import Misuse, Refusal, Runtime
 from npumat._dtypes import Array, by_name
+from npumat._ffi.fork import Origin
 from rknpu._capi import HEADER, get_ffi
 
 _CONVERTER = "rknn_B_normal_layout_to_native_layout"
 _FIRST_HANDLE = 0x10000
+#: The process that made each live context, of every runtime.
+makers: dict[tuple[object, int], Origin] = {}
 
 
 class VirtualRknn(Runtime):
@@ -43,6 +46,7 @@ class VirtualRknn(Runtime):
         #: None stands for a context whose creation ran out of memory.
         self._contexts: dict[int, Context | None] = {}
         self._next_handle = _FIRST_HANDLE
+        self._identity = object()
         self._function = ""
 
     def live(self) -> dict[str, int]:
@@ -75,11 +79,12 @@ class VirtualRknn(Runtime):
         handle = ctx[0] = self._next_handle
         self._next_handle += 1
         try:
-            context = Context(mode, shapes, self._driver, self._warn)
+            context = Context(mode, shapes, self._driver, self._warn, self.version)
         except Refusal as refusal:
             self._contexts[handle] = None
             raise Refusal(NO_MEMORY, f"{refusal}; ctx is set, and must be destroyed") from None
         self._contexts[handle] = context
+        makers[self._identity, handle] = Origin()
         for index, tensors in enumerate(context.tensors):
             for role, tensor in tensors.items():
                 _describe(getattr(io_attrs[index], role), tensor)
@@ -91,6 +96,7 @@ class VirtualRknn(Runtime):
         if ctx not in self._contexts or self._contexts[ctx] is not None:
             self._driver.release(self._context(ctx).reservation)
         del self._contexts[ctx]
+        makers.pop((self._identity, ctx), None)
         return 0
 
     def rknn_matmul_set_io_mem(self, ctx: int, mem: Any, attr: Any) -> int:
@@ -124,6 +130,8 @@ class VirtualRknn(Runtime):
         core = context.core_mask // 2  # runs never overlap here, so "any core" picks core 0
         if core >= self._chip.cores:
             raise Refusal(FAIL, f"this chip has no core {core}")
+        if (self.faults.dead_cores or 0) >> core & 1:
+            raise Refusal(FAIL, f"core {core} is dead")
         context.run(self._product)
         self.counters[f"core{core}"] += 1
         return 0
@@ -201,6 +209,7 @@ class VirtualRknn(Runtime):
             raise Misuse(f"{region.size} bytes at {region.offset} are not all inside the buffer")
         if mode & self.lib.RKNN_MEMORY_SYNC_TO_DEVICE or not mode:
             self._driver.flush(region, region.size)
+            region.buffer.synced = True
         if mode & self.lib.RKNN_MEMORY_SYNC_FROM_DEVICE or not mode:
             self._driver.invalidate(region, region.size)
         return 0

@@ -130,6 +130,10 @@ def _check_crashes(mode: Mode, shape: Shape) -> None:
     chip = mode.chip.name
     if shape.k <= 0 or shape.n == 0 or (shape.m <= 0 if chip == "rk3588" else shape.n < 0):
         raise Misuse(f"the shape {shape} crashes the real library")
+    row_bytes = shape.k % mode.chip.k_segment // 2
+    overfull = shape.n > 64 and row_bytes > 3840 and shape.m * row_bytes > 3 * 2**15
+    if mode.type == 10 and mode.native_ac and overfull:
+        raise Misuse(f"type 10 with native A and the shape {shape} crashes the real library")
     if mode.quant == PER_GROUP:
         if mode.type == 15 and mode.group_size == 1:
             raise Misuse("type 15 with groups of 1 crashes the real library")

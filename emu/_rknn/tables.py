@@ -122,6 +122,11 @@ class Version(NamedTuple):
     def banner(self) -> str:
         return f"{self.text} ({_OBSERVED_BUILD if self.text == _OBSERVED else 'virtual'})"
 
+    @property
+    def takes_short_b(self) -> bool:
+        """Whether it was seen to read all of a native B through a window that is shorter."""
+        return self.text in (_OBSERVED, "1.6.0")
+
     def has_type(self, type_: int) -> bool:
         return self.number >= _TYPE_SINCE.get(type_, (2, 0))
 

@@ -9,6 +9,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import emu
 from tests.emu.rknn.api import FROM_DEVICE, NON_CACHEABLE, NORMAL, TO_DEVICE, Matmul, virtual
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd and /proc")
@@ -139,6 +140,29 @@ def test_short_buffers(runtime):
     assert_misuse(runtime, matmul.run(), "short buffer")
     normal = Matmul(runtime, (4, 256, 256), B_layout=NORMAL)
     assert_misuse(runtime, normal.bind("B", normal.allocate(4096)), "short buffer")
+
+
+@pytest.mark.parametrize(
+    ("version", "reported"), [(None, False), ("1.6.0", False), ("2.5.0", True)]
+)
+def test_a_short_window_on_a_synced_b_is_sound_where_that_was_observed(version, reported):
+    runtime = emu.runtime("rk3588", emu.Faults(version=version))
+    matmul = Matmul(runtime, (4, 256, 256)).load()
+    assert runtime.lib.rknn_mem_sync(matmul.ctx, matmul.mem("B"), TO_DEVICE) == 0
+    assert matmul.bind("B", matmul.window(matmul.mem("B"), 0, 64)) == 0
+    assert matmul.is_right()
+    assert bool(runtime.misuse) == reported
+
+
+def test_a_does_not_go_back_to_a_known_place_in_the_buffer_that_it_is_in(runtime):
+    """As librknnrt 2.3.2 was seen to do."""
+    matmul = Matmul(runtime).load()
+    first, buffer = matmul.mem("A"), matmul.allocate(8192)
+    places = [matmul.window(buffer, offset, first.size) for offset in (0, 4096)]
+    for mem in *places, first, places[0], places[1]:
+        assert not runtime.misuse
+        assert matmul.bind("A", mem) == 0
+    assert "A stays where it is" in runtime.misuse.pop()
 
 
 def test_a_context_trusts_an_address_that_it_has_seen(runtime):
