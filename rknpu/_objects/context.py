@@ -135,7 +135,14 @@ class Context(Closing):
                     f"that part of the imported buffer is bound as another matrix than {name}, "
                     "and the library would bind it as that again; use a second context"
                 )
+            if buffer._foreign and self._is_a_move_back(name, (buffer._address, offset)):
+                raise UnsupportedError(
+                    f"{name} is bound elsewhere in the imported buffer, and the library would not "
+                    "move it to a place that another shape has; use a second context"
+                )
             binding, key = self._binding_for(name, buffer, offset), self._key(name)
+            if self._is_a_move_back(name, binding.place):
+                self._forget(binding)
             unused = [binding, self._bindings.pop(key, binding)]
             try:
                 self._set_io_mem(context, name, binding)
@@ -257,6 +264,16 @@ class Context(Closing):
     def _is_another_matrix(self, name: str, place: tuple[int, int]) -> bool:
         return any(key[0] != name and known.place == place for key, known in self._bindings.items())
 
+    def _is_a_move_back(self, name: str, place: tuple[int, int]) -> bool:
+        """The library ignores a move of A or C within a buffer, to a place that it knows."""
+        now = self._bindings.get(self._key(name))
+        within = name != "B" and now is not None and now.place[0] == place[0] and now.place != place
+        return within and any(known.place == place for known in self._bindings.values())
+
+    def _forget(self, binding: _Binding) -> None:
+        """The library remembers a place until any window on it is destroyed."""
+        self._npu.calls.window(self._handle, binding.buffer._handle, binding.offset, 1).close()
+
     def _check_apart(self, a: _Binding, b: _Binding, c: _Binding) -> None:
         for name, other in ("A", a), ("B", b):
             gap = c.offset - other.offset
@@ -272,9 +289,7 @@ class Context(Closing):
 
     def _set_io_mem(self, context: int, name: str, binding: _Binding) -> None:
         if self._is_another_matrix(name, binding.place):
-            # Whatever the name, the library binds a place as the matrix that it first was, until
-            # any window on that place is destroyed.
-            self._npu.calls.window(self._handle, binding.buffer._handle, binding.offset, 1).close()
+            self._forget(binding)  # or it would be bound as the matrix that it first was
         self._select(context)
         # Exclusive, because a B that is not native makes the library allocate.
         with binding.window.borrow() as memory, self._library_lock.exclusive():

@@ -100,7 +100,7 @@ def _scale_fault(info: Info) -> str | None:
 
 
 def _shape_fault(info: Info, shape: Shape, chip: Chip) -> str | None:
-    (m, k, _), normal = shape, info.ac_layout == NORMAL
+    (m, k, n), normal = shape, info.ac_layout == NORMAL
     if k > chip.max_k:
         return f"K may be at most {chip.max_k}; split it"
     if chip.name == "rk3576":
@@ -113,6 +113,9 @@ def _shape_fault(info: Info, shape: Shape, chip: Chip) -> str | None:
             (info.type == 4 and normal and m > 1) or (info.type in (3, 10) and (normal or m == 1))
         ):
             return f"with K above {chip.segment} the partial sums are added wrongly; split K"
+        last = k % chip.segment
+        if info.type == 10 and not normal and last > 7680 and m * last > 196608 and n > 64:
+            return "so many rows with a K just short of a multiple of 8192 kill the process; pad K"
         if normal and m >= 2048 and nbytes(TYPES[info.type].a, k) <= 128:
             return 'so many short rows overflow a register; split M, or use ac_layout="native"'
     return None

@@ -100,6 +100,18 @@ def test_one_place_serves_as_one_matrix_and_then_another(board):
 
 
 @pytest.mark.rig
+@pytest.mark.parametrize("name", ["A", "C"])
+def test_a_matrix_moves_to_a_place_that_another_shape_has(board, name):
+    """The library would stay where it is in that buffer, and succeed."""
+    npu = board.npu()
+    context, buffer = npu.context(INT8, (1, 64, 64), SHAPE), npu.allocate(8192)
+    for seed, (m, offset) in enumerate([(1, 0), (4, 4096), (1, 4096), (4, 0), (1, 0)]):
+        context.set_shape((m, 64, 64))
+        context.bind(name, buffer, offset)
+        assert_multiplies(context, seed)
+
+
+@pytest.mark.rig
 def test_a_matrix_times_itself(board):
     npu, x = board.npu(), small((64, 64))
     context, buffer = npu.context(INT8, (64, 64, 64), b_layout="transposed"), npu.allocate(4096)
@@ -297,6 +309,7 @@ def test_the_factor_of_per_channel_int8(rk3588):
         ("rk3588", (2, SHAPE), {"ac_layout": 2}, "ac_layout"),
         ("rk3588", (4, (2, 8224, 64)), {}, "added wrongly"),
         ("rk3588", (2, (2048, 64, 64)), {}, "overflow"),
+        ("rk3588", (10, (26, 7712, 128)), {"ac_layout": "native"}, "kill the process"),
         ("rk3576", (8, (7, 4128, 64)), {}, "kills the process"),
         ("rk3576", (2, (16384, 64, 64)), {"ac_layout": "native"}, "overflows"),
         ("rk3576", (7, SHAPE), {"b_quant": "group", "group_size": 48}, "group_size"),
