@@ -140,6 +140,15 @@ def rotation(stack: ExitStack) -> Race:
     return Race(calls["npumat"], peers, verified_already, lambda: flushed)
 
 
+def quantising(stack: ExitStack) -> Race:
+    stand_in, a, plain = prepared(stack, 1)
+    x, b = (codes.clip(-127).astype(np.float32) for codes in (a, integers(SIZE, SIZE)))
+    x[0, 0] = b[0] = 127  # with scales of 1, the result is exact
+    layer = nm.prepare(b, compute="int8", bias=np.zeros(SIZE, np.float32), device=stand_in.device)
+    stand_in.verify(partial(layer, x), x, b)
+    return Race(partial(layer, x), {"the plain int8 call": plain}, verified_already)
+
+
 def many_rows(stack: ExitStack) -> Race:
     _, a, call = prepared(stack, 512)
     device_a, device_c = a.copy(), np.ones((512, SIZE), np.int32)
@@ -176,6 +185,7 @@ def overlap(stack: ExitStack) -> Race:
 
 def cases() -> Iterable[Case]:
     yield Case(TABLE, f"int8 1x2048x2048, {WEIGHTS} weights in rotation", 0.5, rotation)
+    yield Case(TABLE, '1x2048x2048 with compute="int8" and a bias', 1.3, quantising)
     yield Case(TABLE, "int8 512x2048x2048", 2, many_rows)
     yield Case(TABLE, "prepare int8 4096x4096 from [K,N]", 2.5, partial(preparing, False))
     yield Case(TABLE, "prepare int8 4096x4096 from [N,K]", 2.5, partial(preparing, True))

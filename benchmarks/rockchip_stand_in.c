@@ -11,7 +11,7 @@
 
 #include "rknn_matmul_api.h"
 
-enum { MAX_SHAPES = 16, UNCACHED_FD = 1001, CACHED_FD = 1000 };
+enum { MAX_SHAPES = 16, FD = 1000 };
 
 long stand_in_sleep_ns, stand_in_computes;
 atomic_long stand_in_flushed;
@@ -70,20 +70,15 @@ rknn_tensor_mem *rknn_create_mem_from_fd(rknn_context ctx, int32_t fd, void *add
 }
 
 /* Untouched pages, advised as NumPy advises its own. */
-rknn_tensor_mem *rknn_create_mem2(rknn_context ctx, uint64_t size, uint64_t flags) {
+rknn_tensor_mem *rknn_create_mem(rknn_context ctx, uint32_t size) {
     void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return NULL;
 #ifdef MADV_HUGEPAGE
     madvise(pages, size, MADV_HUGEPAGE);
 #endif
-    int fd = flags & RKNN_FLAG_MEMORY_NON_CACHEABLE ? UNCACHED_FD : CACHED_FD;
-    rknn_tensor_mem *mem = rknn_create_mem_from_fd(ctx, fd, pages, size, 0);
+    rknn_tensor_mem *mem = rknn_create_mem_from_fd(ctx, FD, pages, size, 0);
     mem->flags = RKNN_TENSOR_MEMORY_FLAGS_ALLOC_INSIDE;
     return mem;
-}
-
-rknn_tensor_mem *rknn_create_mem(rknn_context ctx, uint32_t size) {
-    return rknn_create_mem2(ctx, size, RKNN_FLAG_MEMORY_CACHEABLE);
 }
 
 int rknn_destroy_mem(rknn_context ctx, rknn_tensor_mem *mem) {
@@ -109,7 +104,7 @@ int rknn_matmul_set_io_mem(rknn_matmul_ctx ctx, rknn_tensor_mem *mem,
     char name = attr->name[0];
     *(name == 'B' ? &x->b : (name == 'A' ? x->a : x->c) + x->selected) =
         (char *)mem->virt_addr + mem->offset;
-    if (name == 'B' && mem->fd == CACHED_FD) stand_in_flushed += mem->size;
+    if (name == 'B') stand_in_flushed += mem->size;
     return 0;
 }
 

@@ -94,6 +94,16 @@ class Weight(ABC):
     def multiply(self, a: Any, out: Array) -> None:
         """Write `a @ B` to `out`: C-contiguous, of the mode's `c` type, apart from both."""
 
+    def multiply_scaled(
+        self, a: Any, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
+    ) -> bool:
+        """Write `(a @ B) * rows[:, None] * columns + bias` to float32 `out`, for two matrices.
+
+        Those three are contiguous float32, or None, and go in that order, in float32. Or do nothing
+        and return False, as it must if a scale in `rows` is beyond 2^40 or 2^-40.
+        """
+        return False
+
     @abstractmethod
     def read(self) -> Any:
         """B as it was handed to `load`, valid after `close`. Nobody need keep a host copy."""

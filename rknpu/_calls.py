@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npumat import DeviceError
+from npumat import DeviceError, UnavailableError
 from npumat._dtypes import Array
+from npumat._ffi.fork import Origin
 from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library
-from rknpu._capi import check, failure
+from rknpu._capi import InstalledLibrary, check, failure
 from rknpu._library_lock import LOCK
+from rknpu._system import priority_kept
 
 NORMAL, NATIVE, TRANSPOSED = 0, 1, 2
 AC_LAYOUTS = {"normal": NORMAL, "native": NATIVE}
@@ -43,19 +45,38 @@ class Info(NamedTuple):
     group_size: int = 0
 
 
+#: The process that made each live context of the installed library.
+_makers: dict[tuple[str, int], Origin] = {}
+
+
+def check_not_forked() -> None:
+    """A child has the library's table of buffers, but not their pages, so its own would collide."""
+    if any(maker.inherited for maker in list(_makers.values())):
+        raise UnavailableError(
+            "this process was forked while its parent had the NPU open, and librknnrt would give "
+            "wrong numbers here; use the 'spawn' start method, or fork before opening the NPU"
+        )
+
+
 class Calls:
     """One library and one IOMMU domain, with a count of what is alive in them."""
 
-    def __init__(self, lib: Library, domain: int) -> None:
+    def __init__(self, lib: Library, domain: int, counts: Counter[str] | None = None) -> None:
         self.lib = lib
         self.ffi = lib.ffi
         self.domain = domain
-        self.counts: Counter[str] = Counter()
+        #: Shared by the domains of one device.
+        self.counts: Counter[str] = Counter() if counts is None else counts
+        self._own_bytes = f"domain{domain}_bytes"
         self.has_sync = hasattr(lib, "rknn_mem_sync")
         self.has_flags = hasattr(lib, "rknn_create_mem2")
         names = ("rknn_matmul_create_dynamic_shape", "rknn_matmul_create_dyn_shape")
         self.create_dynamic = next((name for name in names if hasattr(lib, name)), None)
         self.lock = LOCK
+
+    @property
+    def domain_bytes(self) -> int:
+        return self.counts[self._own_bytes]
 
     def address(self, pointer: Any) -> int:
         return int(self.ffi.cast("uintptr_t", pointer))
@@ -72,11 +93,14 @@ class Calls:
             shapes = [count, self.ffi.new("rknn_matmul_shape[]", list(info.shapes))]
 
         def create() -> int:
-            code = getattr(self.lib, name)(out, described, *shapes, attrs)
+            with priority_kept():
+                code = getattr(self.lib, name)(out, described, *shapes, attrs)
             if code:
                 if out[0]:  # a create that cannot allocate still hands out a context
                     self.lib.rknn_matmul_destroy(out[0])
                 raise failure(name, code, "type {}, {}x{}x{}".format(info.type, *info.shapes[-1]))
+            if isinstance(self.lib, InstalledLibrary):
+                _makers[self.lib.path, out[0]] = Origin()
             return int(out[0])
 
         return self._own("context", create, "rknn_matmul_destroy"), attrs
@@ -146,6 +170,7 @@ class Calls:
         size: int = 0,
     ) -> Handle[Any]:
         function, counts, live = getattr(self.lib, destroy), self.counts, f"{kind}s"
+        own_bytes, path = self._own_bytes, self.lib.path
 
         def acquire() -> Any:
             with self.lock.exclusive():
@@ -153,11 +178,15 @@ class Calls:
                 counts[live] += 1
                 counts[f"{live}_created"] += 1
                 counts["bytes"] += size
+                counts[own_bytes] += size
             return value
 
         def free(value: Any) -> int:
+            if kind == "context":
+                _makers.pop((path, value), None)
             counts[live] -= 1
             counts["bytes"] -= size
+            counts[own_bytes] -= size
             return int(function(*through, value))
 
         def release(value: Any) -> None:

@@ -41,11 +41,15 @@ def get_ffi() -> Any:
     return ffi_for(HEADER, prelude(struct.calcsize("P")))
 
 
+class InstalledLibrary(Library):
+    """A librknnrt file. It is loaded once, so the whole process shares its state."""
+
+
 def load() -> Library:
     """Find librknnrt: the file that NPUMAT_RKNN_LIBRARY names, or else the installed one."""
     remedy = "install Rockchip's runtime (the rknpu2 package of your board's distribution)"
     shared = find("librknnrt.so", VARIABLE, CANDIDATES, remedy)
-    return Library(get_ffi(), HEADER, shared.path, shared.address_of)
+    return InstalledLibrary(get_ffi(), HEADER, shared.path, shared.address_of)
 
 
 def failure(function: str, code: int, detail: str = "") -> DeviceError:

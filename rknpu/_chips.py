@@ -11,6 +11,11 @@ Version = tuple[int, int, int]
 
 #: The runtime that the tables below describe. Any other gets the subset that all of them share.
 KNOWN_RUNTIME: Version = (2, 3, 2)
+#: Earlier ones abort, or have crashed boards.
+OLDEST_RUNTIME: Version = (1, 5, 2)
+#: The runtimes that were seen to take B through a window that is shorter than B, and to switch
+#: A and C between two buffers. Neither is documented.
+REBINDING_RUNTIMES: tuple[Version, ...] = ((1, 6, 0), KNOWN_RUNTIME)
 OLDEST_DRIVER: Version = (0, 7, 0)
 DOMAINS = 16
 DOMAIN_BYTES = 2**32
@@ -70,10 +75,43 @@ class Tile(NamedTuple):
     k: int
 
 
+class Speed(NamedTuple):
+    """The constants of the cost model, `rknpu._backend.cost`."""
+
+    #: int8 multiply-adds a second, on one core. float16 has half as many, and int4 twice.
+    arithmetic: float
+    #: Bytes of B a second, that one core reads, and that all of them read together.
+    core_bandwidth: float
+    bandwidth: float
+    #: The bytes of A that a task keeps on chip, when A is row-major and when it is native.
+    normal_a: int
+    native_a: int
+    #: The size of the on-chip buffer, if long columns of B take room from a row-major A.
+    shared_buffer: int = 0
+    #: Seconds for each run, for each further core that a product wakes, and for each element of C
+    #: that the host adds.
+    submit: float = 30e-6
+    wake: float = 3e-6
+    host_add: float = 0.3e-9
+    #: Row-major C with rows of more than this many bytes is written at `slow_c` bytes a second.
+    widest_c: int = 8192
+    slow_c: float = 1.08e9
+
+
+# The on-chip sizes are observed, from the tasks that the library makes. The RK3588's rates are
+# fitted to published board timings, except for `wake`, which is guessed. The other chips' rates are
+# all guessed: the RK3588's, scaled by their makers' figures and their memory's width.
+_KIB = 1024
+_RK3588_SPEED = Speed(0.925e12, 11.2e9, 31e9, 320 * _KIB, 128 * _KIB, shared_buffer=384 * _KIB)
+_RK3576_SPEED = Speed(1.4e12, 11.2e9, 15e9, 320 * _KIB, 320 * _KIB)
+_ONE_CORE_SPEED = Speed(0.45e12, 6e9, 6e9, 192 * _KIB, 192 * _KIB)
+
+
 @dataclass(frozen=True, eq=False)
 class Chip:
     name: str
     cores: int
+    speed: Speed
     #: The types that it accepts.
     tiles: Mapping[int, Tile]
     #: Native B is tiled separately for each run of this many rows.
@@ -86,15 +124,18 @@ def _tiles(*groups: tuple[tuple[int, ...], int, int]) -> dict[int, Tile]:
     return {code: Tile(n, k) for codes, n, k in groups for code in codes}
 
 
+_RK3588 = _tiles(((1, 4), 16, 32), ((2, 3, 9), 32, 32), ((10,), 64, 32))
+_RK3576 = _tiles(((1, 4, 5, 7, 8, 12), 16, 32), ((2, 11), 32, 32))
+_RK3562 = _tiles(((1, 4, 8), 8, 32), ((2, 15), 16, 32))
 _RK356X = _tiles(((1,), 8, 16), ((2,), 16, 32))
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("rk3588", 3, _tiles(((1, 4), 16, 32), ((2, 3, 9), 32, 32), ((10,), 64, 32)), 8192),
-        Chip("rk3576", 2, _tiles(((1, 4, 5, 7, 8, 12), 16, 32), ((2, 11), 32, 32)), 4096),
-        Chip("rk3562", 1, _tiles(((1, 4, 8), 8, 32), ((2, 15), 16, 32)), 4096),
-        Chip("rk3566", 1, _RK356X, 14336, max_k=14336),
-        Chip("rk3568", 1, _RK356X, 14336, max_k=14336),
+        Chip("rk3588", 3, _RK3588_SPEED, _RK3588, 8192),
+        Chip("rk3576", 2, _RK3576_SPEED, _RK3576, 4096),
+        Chip("rk3562", 1, _ONE_CORE_SPEED, _RK3562, 4096),
+        Chip("rk3566", 1, _ONE_CORE_SPEED, _RK356X, 14336, max_k=14336),
+        Chip("rk3568", 1, _ONE_CORE_SPEED, _RK356X, 14336, max_k=14336),
     )
 }
 

@@ -11,9 +11,21 @@ from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library
 from npumat._ffi.owners import on_error
 from rknpu import _system
-from rknpu._calls import NATIVE, Calls, Info, Shape
-from rknpu._capi import check, load
-from rknpu._chips import CHIPS, DOMAINS, Chip, Tile, Version, chip_named, parse_version
+from rknpu._calls import NATIVE, Calls, Info, Shape, check_not_forked
+from rknpu._capi import InstalledLibrary, check, load
+from rknpu._chips import (
+    CHIPS,
+    DOMAINS,
+    KNOWN_RUNTIME,
+    OLDEST_RUNTIME,
+    REBINDING_RUNTIMES,
+    Chip,
+    Tile,
+    Version,
+    chip_named,
+    dotted,
+    parse_version,
+)
 
 _FAILED, _REFUSED = -1, -5
 _SMALLEST = (Shape(1, 32, 64),)
@@ -26,10 +38,21 @@ class Connection(NamedTuple):
     chip: Chip
     runtime: str
     driver: str
+    #: Whether it is one of REBINDING_RUNTIMES.
+    rebinds: bool
 
     @property
     def version(self) -> Version | None:
         return parse_version(self.runtime)
+
+    @property
+    def has_domains(self) -> bool:
+        return self.version is None or self.version >= (2, 0, 0)
+
+    def in_domain(self, domain: int) -> Connection:
+        """The same NPU, through another IOMMU domain."""
+        calls = Calls(self.calls.lib, domain, self.calls.counts)
+        return self._replace(calls=calls, owner=calls.context(Info(1, _SMALLEST))[0])
 
 
 def connect(library: Library | None, chip: str | None, iommu_domain: int) -> Connection:
@@ -40,14 +63,27 @@ def connect(library: Library | None, chip: str | None, iommu_domain: int) -> Con
         asked = _chip(os.environ["NPUMAT_RKNN_CHIP"], "NPUMAT_RKNN_CHIP")
     if library is None and (danger := _system.node_deletion_risk()):
         raise UnavailableError(danger)
+    if isinstance(calls.lib, InstalledLibrary):
+        _check_version(_system.runtime_in(calls.lib.path), calls.lib)
+        check_not_forked()
     owner, attrs = _first_context(calls)
     with on_error(owner.close):
         runtime, driver = _versions(calls, owner.value)
         version = parse_version(runtime)
-        if domain and version is not None and version < (2, 0, 0):
-            raise UnavailableError(f"iommu_domain needs runtime 2.0, and this is {runtime}")
+        _check_version(version, calls.lib)
         found = _identify(calls, Tile(*attrs[0].B.dims[2:4]), asked, version)
-    return Connection(calls, owner, found, runtime, driver)
+        npu = Connection(calls, owner, found, runtime, driver, version in REBINDING_RUNTIMES)
+        if domain and not npu.has_domains:
+            raise UnavailableError(f"iommu_domain needs runtime 2.0, and this is {runtime}")
+    return npu
+
+
+def _check_version(version: Version | None, lib: Library) -> None:
+    if version is not None and version < OLDEST_RUNTIME:
+        raise UnavailableError(
+            f"{lib.path} is runtime {dotted(version)}, and those before {dotted(OLDEST_RUNTIME)} "
+            f"crash in a matmul; install {dotted(KNOWN_RUNTIME)}"
+        )
 
 
 def _chip(name: object, argument: str) -> Chip:

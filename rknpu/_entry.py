@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from npumat._arrays import check_options, whole_number
 from npumat._ffi.fork import NoFork
 from npumat._ffi.library import Library
 from npumat._ffi.owners import on_error
-from rknpu._chips import Chip
 from rknpu._discovery import connect
 
 if TYPE_CHECKING:
@@ -24,7 +22,7 @@ def open_backend(
     *,
     library: Library | None = None,
     cores: Iterable[int] | None = None,
-    iommu_domain: int = 0,
+    iommu_domain: int | Literal["auto"] = 0,
     memory_limit: int | None = None,
     chip: str | None = None,
     **unknown: Any,
@@ -34,25 +32,23 @@ def open_backend(
     check_options("rknpu", unknown, "cores, iommu_domain, memory_limit and chip")
     if memory_limit is not None:
         memory_limit = whole_number(memory_limit, "memory_limit", _LEAST_MEMORY)
-    npu = connect(library, chip, iommu_domain)
+    if isinstance(iommu_domain, str) and iommu_domain != "auto":
+        raise TypeError(f'iommu_domain must be an integer or "auto", not {iommu_domain!r}')
+    spread = isinstance(iommu_domain, str)
+    npu = connect(library, chip, 0 if isinstance(iommu_domain, str) else iommu_domain)
     with on_error(npu.owner.close):
         with NoFork():
             from rknpu._backend import RknpuBackend
-        return RknpuBackend(npu, _cores(cores, npu.chip), memory_limit)
+            from rknpu._cores import named_cores, working_cores
+        working = working_cores(npu, None if cores is None else named_cores(cores, npu.chip))
+        return RknpuBackend(npu, working, memory_limit, spread)
 
 
 def survey(library: Library | None = None) -> list[dict[str, Any]]:
-    with closing(open_backend(None, library=library)) as backend:
+    """It tries no core, since one that hangs takes 6 s."""
+    npu = connect(library, None, 0)
+    with npu.owner:
+        with NoFork():
+            from rknpu._backend import RknpuBackend
+        backend = RknpuBackend(npu, tuple(range(npu.chip.cores)), None, spread=False)
         return [{"device": "rknpu", "backend": "rknpu", **backend.describe()}]
-
-
-def _cores(cores: Iterable[int] | None, chip: Chip) -> tuple[int, ...]:
-    if cores is None:
-        return tuple(range(chip.cores))
-    if not isinstance(cores, Iterable) or isinstance(cores, (str, bytes)):
-        raise TypeError(f"cores must be a list of core numbers such as [0, 1], not {cores!r}")
-    name = f"cores of an {chip.name}"
-    chosen = tuple(whole_number(core, name, 0, chip.cores - 1) for core in cores)
-    if not chosen or len(set(chosen)) < len(chosen):
-        raise ValueError(f"cores must list at least one core, and each once, not {list(chosen)}")
-    return chosen

@@ -1,13 +1,18 @@
-"""What Linux says about the NPU: the chip, and why the library could not reach its driver."""
+"""What Linux says of the board: its chip, its resources, and why the driver cannot be reached."""
 
 from __future__ import annotations
 
 import errno
 import os
+import re
 import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
-from rknpu._chips import OLDEST_DRIVER, dotted, parse_version
+from rknpu._chips import OLDEST_DRIVER, Version, dotted, parse_version
 
 ROOT = Path("/")
 _DRIVER_VERSIONS = (
@@ -36,6 +41,36 @@ def spare_fds() -> int:
     except OSError as error:
         used = limit if error.errno == errno.EMFILE else 0
     return limit - limit // 8 - used
+
+
+def spare_memory() -> int:
+    """How many more bytes may be pinned, leaving an eighth of the RAM, or 512 MiB, to the rest."""
+    kib = dict(re.findall(r"^(\w+): +(\d+) kB", _read("proc/meminfo"), re.M))
+    if "MemAvailable" not in kib:
+        return sys.maxsize
+    return 1024 * int(kib["MemAvailable"]) - min(1024 * int(kib["MemTotal"]) // 8, 512 << 20)
+
+
+@contextmanager
+def priority_kept() -> Iterator[None]:
+    """The driver sets a thread that creates a context to nice -19. Going back needs no rights."""
+    before = os.getpriority(os.PRIO_PROCESS, 0)  # on Linux, this thread's
+    try:
+        yield
+    finally:
+        if os.getpriority(os.PRIO_PROCESS, 0) < before:
+            os.setpriority(os.PRIO_PROCESS, 0, before)
+
+
+def runtime_in(path: str) -> Version | None:
+    """The version that a librknnrt file states, read without calling it."""
+    try:
+        with open(path, "rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as contents:
+            start = contents.find(b"librknnrt version: ")
+            banner = contents[start : start + 32] if start >= 0 else b""
+    except (OSError, ValueError):
+        return None
+    return parse_version(banner.decode(errors="replace"))
 
 
 def node_deletion_risk() -> str | None:

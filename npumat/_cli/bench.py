@@ -75,6 +75,9 @@ def run(args: argparse.Namespace) -> int:
         "unsupported": [kind for kind in args.types if kind not in types],
         "series": series,
     }
+    connection = device._connection
+    if args.json and (measure := getattr(connection.backend, "measure_runs", None)):
+        report["cost_model"] = connection.call(measure, types, max(args.sizes))
     print(json.dumps(report, indent=2) if args.json else _text(report))
     if args.plot:
         _plot(report, args.plot)

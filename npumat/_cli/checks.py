@@ -88,10 +88,18 @@ def _check_mode(guard: Guard, mode: Mode) -> Result:
         assert_product(c, a, b)
     except AssertionError as error:
         return {"status": "wrong", "detail": f"on fractions, {error}"}
+    sums = multiply([[np.nan, 1], [np.inf, 1], [1, 1]], [[1], [1]])[:, 0]
+    if np.isfinite(sums).tolist() != [False, False, True]:
+        detail = f"NaN + 1, inf + 1 and 1 + 1 came out as {', '.join(map(str, sums))}"
+        return {"status": "wrong", "detail": detail}
+    non_finite = {"nan": "kept", "inf": "kept" if np.isinf(sums[1]) else "read as nan"}
+    if measure := getattr(guard.backend, "measure_non_finite", None):  # under a host's repairs
+        non_finite = guard.call(measure)
     a, b = a.astype(np.float64), b.astype(np.float64)
     measured = {
         "subnormals": _subnormals(multiply, mode.a),
         "rounding": _rounding(multiply),
+        **non_finite,
         # At K=4096, in units of 2^-24 of the sum of the terms' sizes.
         "summation_error": round(float(np.max(abs(c - a @ b) / (abs(a) @ abs(b)))) * 2**24, 2),
     }

@@ -12,7 +12,9 @@ import npumat
 from npumat._cli import child
 
 HELP = "Check every mode of a device against NumPy, and measure its arithmetic."
-_MEASURED = "subnormals {subnormals}, {rounding}, error {summation_error} x 2^-24"
+_MEASURED = (
+    "subnormals {subnormals}, NaN {nan}, inf {inf}, {rounding}, error {summation_error} x 2^-24"
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -20,6 +20,7 @@ from npumat.backend import Backend, Experts, Mode, Weight
 T = TypeVar("T")
 CLOSED = "the prepared weight is closed"
 _EXIT_WAIT_SECONDS = 10
+_NO_SCALING = (None, Weight.multiply_scaled)
 guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
@@ -155,13 +156,15 @@ class Guard:
 class WeightHandle:
     """A weight on a device. Dropping it frees it."""
 
-    __slots__ = ("__weakref__", "_guard", "_key", "_loaded", "totals")
+    __slots__ = ("__weakref__", "_guard", "_key", "_loaded", "scales", "totals")
 
     def __init__(self, guard: Guard, loaded: Weight | Experts) -> None:
         self._guard = guard
         self._loaded: Any = loaded
         #: Its sums along K, once a product with zero points has needed them.
         self.totals: Array | None = None
+        #: Whether its products are offered to `multiply_scaled`.
+        self.scales = getattr(type(loaded), "multiply_scaled", None) not in _NO_SCALING
         self._key = guard.track(self, loaded)
 
     def multiply(self, a: Any, other: Any) -> Any:
@@ -170,11 +173,18 @@ class WeightHandle:
             return loaded.multiply(a, other)
         return self._guard.call(self._multiply, a, other)
 
+    def multiply_scaled(self, *arguments: Any) -> bool:
+        return self._guard.call(self._multiply_scaled, arguments)
+
     def read(self) -> Any:
         return self._guard.call(lambda: self._open().read())
 
     def _multiply(self, a: Any, other: Any) -> Any:
         return self._open().multiply(a, other)
+
+    def _multiply_scaled(self, arguments: tuple[Any, ...]) -> bool:
+        done: bool = self._open().multiply_scaled(*arguments)
+        return done
 
     def _open(self) -> Any:
         if (loaded := self._loaded) is None:

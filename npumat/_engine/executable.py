@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING
 
 from numpy import empty
 
+from npumat._devices.guard import WeightHandle
 from npumat._dtypes import Array, by_name
 from npumat._engine.plan import Signature
 from npumat._lowering.batches import Shape, broadcast
-from npumat._lowering.operand_types import Matrix
+from npumat._lowering.operand_types import Matrix, as_public
 from npumat._lowering.parts import OperandPart, activation_encoder, encoder
 from npumat._lowering.routes import Route
 from npumat._lowering.sums import added, scaled, shifted
 
 if TYPE_CHECKING:
     from npumat._engine.weight import DeviceWeight
+
+_FLOAT32 = by_name("float32")
 
 
 class Executable:
@@ -32,6 +35,9 @@ class Executable:
         self.verified = False
         self._dtype = by_name(route.mode.c)
         self._precise = signature.precise
+        #: Whether scales turn the device's sums into float32, which it may then do itself.
+        scales = "codes" in route[1:3] or self.mode.c == "float32"
+        self._in_float32 = scales and signature.sums == "float32" and not self._precise
         #: Whether each operand is its own one part, so that there is nothing to encode.
         self._whole = route.a == route.b == "same" and signature.as_given
 
@@ -42,14 +48,14 @@ class Executable:
         """
         shape: Shape = weight.shape
         shape = (a.shape[0], shape[0]) if len(shape) == 2 else (*shape[:-2], a.shape[-2], shape[-2])
-        if out is None or out.dtype is not self._dtype:
-            out = empty(shape, self._dtype)
         if self._whole:
+            if out is None or out.dtype is not self._dtype:
+                out = empty(shape, self._dtype)
             weight.multiply_whole(self, a, out)
             return out if bias is None else scaled(out, None, None, False, bias)
         b_parts, a_parts = weight.parts(self), self.encode_a(a)
         if len(a_parts) + len(b_parts) == 2:
-            return self._product(weight, a_parts[0], b_parts[0], out, bias)
+            return self._product(weight, a_parts[0], b_parts[0], shape, out, bias)
         by_start: dict[int, list[OperandPart]] = {}
         for part in a_parts:
             by_start.setdefault(part[1], []).append(part)
@@ -58,17 +64,31 @@ class Executable:
             for a_part in by_start[b_part[1]]:
                 if scratch is None or scratch is total:
                     scratch = empty(shape, self._dtype)
-                term = self._product(weight, a_part, b_part, scratch, None)
+                term = self._product(weight, a_part, b_part, shape, scratch, None)
                 total = term if total is None else added(total, term)
         assert total is not None
         return scaled(total, None, None, self._precise, bias)
 
     def _product(
-        self, weight: DeviceWeight, x: OperandPart, y: OperandPart, c: Array, bias: Array | None
+        self,
+        weight: DeviceWeight,
+        x: OperandPart,
+        y: OperandPart,
+        shape: Shape,
+        c: Array | None,
+        bias: Array | None,
     ) -> Array:
-        """The product of two parts. `c` takes that of their matrices."""
+        """The product of two parts. `c` may be written to, if it is of a suitable type."""
         a, _, a_scales, a_offsets = x
         b, _, b_scales, b_offsets = y
+        if self._in_float32 and type(b) is WeightHandle and b.scales and a_offsets is None:
+            if c is None or c.dtype is not _FLOAT32:
+                c = empty(shape, _FLOAT32)
+            scales = not (a_scales is b_scales is bias is None)
+            if scales and b.multiply_scaled(as_public(a), a_scales, b_scales, bias, c):
+                return c
+        if c is None or c.dtype is not self._dtype:
+            c = empty(shape, self._dtype)
         weight.multiply(self.mode, a if c.ndim == 2 else broadcast(a, c.shape[:-2]), b, c)
         if a_offsets is not None or b_offsets is not None:
             totals = None if a_offsets is None else weight.totals(self.mode, b, a.shape[-1])

@@ -18,6 +18,7 @@ from npumat._engine.select import attempt
 from npumat._engine.weight import DeviceWeight
 from npumat._errors import AbsentError
 from npumat._ffi.handles import close_all
+from npumat._kernels.elementwise import are_moderate
 from npumat._lowering.batches import broadcast, matrices, stack
 from npumat._lowering.operand_types import Matrix, as_public, snapshot, swapped, type_of
 from npumat._lowering.parts import OperandPart, restore
@@ -128,6 +129,9 @@ class PreparedWeight(DeviceWeight):
                 handle = connection.load(
                     partial(load, connection.backend, executable.mode, columns, True)
                 )
+                assert handle is not None
+                plain = len(b.shape) == 2 and offsets is None
+                handle.scales = handle.scales and plain and are_moderate(scales)
                 parts.append((handle, start, scales, offsets))
         except BaseException:
             close_all(part[0] for part in parts)

@@ -176,19 +176,24 @@ def _quantize_in_numpy(x: Array) -> tuple[Array, Array]:
     return codes, scales
 
 
+def are_moderate(scales: Array | None) -> bool:
+    """Whether none is beyond 2^40 or 2^-40, so that two of them cannot overflow float32."""
+    return scales is None or bool(np.abs(np.frexp(scales)[1]).max() <= 40)
+
+
 def scale_sums(
     c: Array, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
 ) -> bool:
     """out = c * rows[..., None] * columns[..., None, :] + bias, in float32; or nothing, and False.
 
-    It declines scales beyond 2^40 or 2^-40, which could overflow on the way. `c` is int32 or
-    float32, and may be `out`. The others are float32, or None. All are aligned and C-contiguous.
+    It declines scales unless they `are_moderate`. `c` is int32 or float32, and may be `out`.
+    The others are float32, or None. All are aligned and C-contiguous.
     """
     kernels = native("linear")
     if kernels is not None and c.ndim == 2:
         done: bool = kernels.scale_sums(name_of(c.dtype), c, rows, columns, bias, out)
         return done
-    if any(x is not None and np.abs(np.frexp(x)[1]).max() > 40 for x in (rows, columns)):
+    if not (are_moderate(rows) and are_moderate(columns)):
         return False
     with np.errstate(all="ignore"):
         np.copyto(out, c, casting="unsafe")

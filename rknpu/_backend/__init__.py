@@ -4,36 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
+from math import prod
 from typing import Any
 
 from npumat._dtypes import Array
 from npumat._ffi.handles import close_all
-from npumat.backend import Backend, Mode, Weight
-from rknpu._backend.cache import Cache
-from rknpu._backend.memory import Heap
-from rknpu._backend.tiling import Tiling, Variant, alternatives, tile_matrix, variants
+from npumat.backend import Backend, Experts, Mode, Weight
+from rknpu._backend import measure
+from rknpu._backend.domains import Domains
+from rknpu._backend.memory import largest_weight
+from rknpu._backend.planner import plan
+from rknpu._backend.stacks import BorrowedStack, NpuExperts, matrices_of
+from rknpu._backend.tiling import Tiling
+from rknpu._backend.variants import Variant, alternatives, variants
 from rknpu._backend.weight import NpuWeight, Totals
-from rknpu._chips import DOMAIN_BYTES, KNOWN_RUNTIME
+from rknpu._chips import KNOWN_RUNTIME
 from rknpu._discovery import Connection
 from rknpu._host.dispatch import CoreDispatcher
 
-#: What weights leave of a domain, for the contexts' command lists.
-_DOMAIN_RESERVE = 64 << 20
+#: The most matrices of a borrowed stack that are in the NPU's memory at once, for each core.
+_GROUP_PER_CORE = 16
 
 
 class RknpuBackend(Backend):
-    # Ragged both ways and wide enough for three cores. The first gets normal A and C, the second
-    # native ones.
-    check_shapes = ((5, 150, 90), (2, 30, 410))
+    # Ragged both ways. The first gets normal A and C. The second gets native ones, and has rows
+    # enough for three cores.
+    check_shapes = ((5, 530, 40), (1030, 30, 20))
 
-    def __init__(self, npu: Connection, cores: tuple[int, ...], memory_limit: int | None) -> None:
-        self._npu, self._cores = npu, cores
-        limit, name = DOMAIN_BYTES - _DOMAIN_RESERVE, f"IOMMU domain {npu.calls.domain} (4 GiB)"
-        if memory_limit is not None and memory_limit < limit:
-            limit, name = memory_limit, f"memory_limit={memory_limit}"
-        self._heap = Heap(npu, limit, name)
-        self._variants = dict(_modes(variants(npu.chip, npu.version, cores, limit)))
-        self._cache = Cache(npu, self._heap)
+    def __init__(
+        self, npu: Connection, cores: tuple[int, ...], memory_limit: int | None, spread: bool
+    ) -> None:
+        self._npu, self._cores, self._spread = npu, cores, spread
+        self._limit = largest_weight(memory_limit)
+        self._variants = dict(_modes(variants(npu.chip, npu.version, len(cores), self._limit)))
+        self._domains = Domains(npu, cores, memory_limit, spread)
         self._dispatcher = CoreDispatcher()
         self._totals = Totals([0] * npu.chip.cores)
 
@@ -41,12 +46,30 @@ class RknpuBackend(Backend):
         return list(self._variants)
 
     def check(self, mode: Mode, b: Array) -> None:
-        self._tiling(mode, b)
+        self._tiling(self._domains.bounded(self._variants[mode]), b)
 
     def load(self, mode: Mode, b: Array, *, keep: bool) -> Weight:
-        return NpuWeight(
-            self._cache, self._dispatcher, self._totals, self._tiling(mode, b), b, keep
-        )
+        return self._load(self._variants[mode], [b], (), b if keep else None)
+
+    def load_batch(self, mode: Mode, b: Array, *, keep: bool) -> NpuWeight | BorrowedStack | None:
+        """None if the matrices are too large to go together. Each of those fills every core."""
+        variant, count = self._variants[mode], prod(b.shape[:-2])
+        each = self._tiling(self._domains.bounded(variant), b, count).weight_bytes
+        if keep:
+            if self._spread and count * each > self._limit // 2:
+                return None
+            return self._load(variant, matrices_of(b), b.shape[:-2], b)
+        group = min(_GROUP_PER_CORE, self._domains.bounded(variant).buffer // each) * variant.cores
+        if not group:
+            return None
+        return BorrowedStack(b, group, lambda some: self._load(variant, some, (len(some),), None))
+
+    def load_experts(self, w: Array, strategy: str, *, keep: bool) -> Experts | None:
+        for mode in self._variants:
+            if mode.a == mode.b == w.dtype.name and strategy in mode.strategies:
+                stack = self.load_batch(mode, w.swapaxes(1, 2), keep=keep)
+                return None if stack is None else NpuExperts(stack, w.shape[1])
+        return None
 
     def describe(self) -> dict[str, Any]:
         npu = self._npu
@@ -54,7 +77,7 @@ class RknpuBackend(Backend):
             "name": npu.chip.name.upper(),
             "chip": npu.chip.name,
             "cores": list(self._cores),
-            "iommu_domain": npu.calls.domain,
+            "iommu_domain": "auto" if self._spread else npu.calls.domain,
             "library": npu.calls.lib.path,
             "runtime_version": npu.runtime,
             "driver_version": npu.driver,
@@ -70,24 +93,48 @@ class RknpuBackend(Backend):
             "handles": sum(counts[kind] for kind in kinds),
             "bytes": counts["bytes"],
             **{name: counts[name] for kind in kinds for name in (kind, f"{kind}_created")},
+            "domains": len(self._domains.caches),
             "runs": sum(runs),
             **{f"core{core}_runs": count for core, count in enumerate(runs)},
             **totals,
         }
 
-    def close(self) -> None:
-        close_all([self._dispatcher, self._cache, self._npu.owner])
+    def measure_non_finite(self) -> dict[str, str]:
+        """For `npumat selftest`."""
+        return measure.non_finite(self._npu, self._cores[0])
 
-    def _tiling(self, mode: Mode, b: Array) -> Tiling:
-        variant, (k, n) = self._variants[mode], b.shape
-        # Checked first, because planning takes time in proportion to N.
-        needed = k * n * b.itemsize // (2 if mode.b == "int4" else 1)
-        if needed <= self._heap.limit:
-            found = tile_matrix(variant, k, n)
-            needed = found.total_bytes
-            if needed <= self._heap.limit:
-                return found
-        raise self._heap.refusal(needed, f"allows {self._heap.limit}")
+    def measure_runs(self, types: Sequence[str], size: int) -> dict[str, Any]:
+        """For `npumat bench`: all that is needed to fit the cost model again."""
+        npu, core = self._npu, self._cores[0]
+        runs = [row for name in types for row in measure.run_times(npu, core, name, size)]
+        return {**self.describe(), "constants": npu.chip.speed._asdict(), "runs": runs}
+
+    def close(self) -> None:
+        close_all([self._dispatcher, self._domains])
+
+    def _load(
+        self, variant: Variant, matrices: list[Array], batch: tuple[int, ...], kept: Array | None
+    ) -> NpuWeight:
+        """`kept` is the whole weight if it is to be kept, and so worth a look at its values."""
+        count = len(matrices)
+        tiling = partial(self._tiling, b=matrices[0], count=count, values=kept, resident=count)
+        cache, allocation = self._domains.allocate(variant, tiling, count, kept is not None)
+        return NpuWeight(cache, allocation, self._dispatcher, self._totals, matrices, batch)
+
+    def _tiling(
+        self,
+        variant: Variant,
+        b: Array,
+        count: int = 1,
+        values: Array | None = None,
+        resident: int = 1,
+    ) -> Tiling:
+        """For `count` matrices like `b`; UnsupportedError if `resident` of them could never fit."""
+        heap, (k, n) = self._domains.caches[0].heap, b.shape[-2:]
+        heap.check(resident * k * n * b.itemsize // (2 if variant.type.b == "int4" else 1))
+        tiling = plan(variant, k, n, count, values)
+        heap.check(resident * tiling.weight_bytes + 2 * tiling.cores * tiling.scratch_bytes)
+        return tiling
 
 
 def _modes(defaults: Sequence[Variant]) -> Iterator[tuple[Mode, Variant]]:

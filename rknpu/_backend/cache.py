@@ -1,7 +1,9 @@
-"""The contexts, scratch buffers and weight memory that are reused between calls, within bounds."""
+"""The contexts, scratch memory and weight memory of one IOMMU domain, reused within bounds."""
 
 from __future__ import annotations
 
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -9,9 +11,11 @@ from npumat import DeviceError, UnsupportedError
 from npumat._arrays import round_up
 from npumat._ffi.handles import Closable, close_all
 from npumat._ffi.owners import on_error
-from rknpu._backend.core_context import Block, CoreContext, Key
-from rknpu._backend.memory import Arenas, Heap, Memory
-from rknpu._backend.tiling import PAGE, Tiling
+from rknpu._backend.allocation import Allocation
+from rknpu._backend.core_context import Block, CoreContext, Key, overlaps
+from rknpu._backend.memory import Arenas, Extent, Heap, is_shortage
+from rknpu._backend.tiling import Tiling
+from rknpu._backend.variants import PAGE
 from rknpu._discovery import Connection
 from rknpu._system import spare_fds
 
@@ -22,136 +26,117 @@ _SPARE_BYTES = 128 << 20
 #: The most descriptors in all contexts, and in those that no prepared weight uses.
 _MOST_FDS = 8192
 _IDLE_FDS = 256
-#: The codes that mean no memory or descriptors: NULL, RKNN_ERR_MALLOC_FAIL and -ENOMEM.
-_SHORTAGES = (None, -4, -12)
-
-
-class WeightAllocation:
-    """The device memory of one weight: `chunks[i][j]` is rows i and part j of its tiling."""
-
-    def __init__(self, tiling: Tiling, keep: bool) -> None:
-        self.tiling = tiling
-        self.keep = keep
-        self.chunks: list[list[Block]] = []
-
-    @property
-    def blocks(self) -> list[Block]:
-        return [block for chunk in self.chunks for block in chunk]
-
-    def close(self) -> None:
-        blocks, self.chunks = self.blocks, []
-        close_all(blocks)
+#: A warning comes when a context has to be made again after so many evictions.
+_EVICTIONS_TO_WARN = 2
 
 
 class Cache:
-    def __init__(self, npu: Connection, heap: Heap) -> None:
-        self.npu = npu
+    def __init__(self, npu: Connection, cores: tuple[int, ...], memory_limit: int | None) -> None:
+        self.npu, self.cores = npu, cores
+        self.heap = Heap(npu, memory_limit)
         #: Numbers each load and product. Contexts that the current one uses are never evicted.
         self.job = 0
-        self._heap = heap
-        # Binding B flushes it unless it is non-cacheable. A one-shot weight is bound only once,
-        # and cacheable memory is quicker to write.
-        self.arenas = {True: Arenas(heap, not npu.calls.has_flags), False: Arenas(heap, True)}
+        # One-shot weights have arenas of their own, so that none keeps a large one allocated.
+        self._weight_arenas = {keep: Arenas(self.heap) for keep in (False, True)}
+        self._slot_arenas = [Arenas(self.heap) for _ in range(2 if npu.rebinds else 1)]
         self._contexts: dict[Key, CoreContext] = {}
-        self._scratch: dict[tuple[int | None, int], Memory] = {}
-        self._allocations: set[WeightAllocation] = set()
-        self._spare: dict[Tiling, WeightAllocation] = {}
+        #: By size, slot and core.
+        self._scratch: dict[tuple[int, int, int], Extent] = {}
+        self._allocations: set[Allocation] = set()
+        self._spare: dict[tuple[Tiling, int], Allocation] = {}
         self._prepared: set[Block] = set()
+        #: How often each context of a prepared weight was evicted; None after the warning.
+        self._evictions: Counter[Key] | None = Counter()
 
-    def allocate(self, tiling: Tiling, keep: bool) -> WeightAllocation:
-        """Memory for a weight, and contexts that are ready to multiply by it."""
+    def allocate(self, tiling: Tiling, count: int, keep: bool) -> Allocation:
+        """Memory for a weight. If it is to be kept, every core is made ready for it."""
         self.job += 1
-        allocation = None if keep else self._spare.pop(tiling, None)
+        allocation = None if keep else self._spare.pop((tiling, count), None)
         if allocation is not None:
             self._allocations.add(allocation)
             return allocation
-        allocation = WeightAllocation(tiling, keep)
+        allocation = Allocation(tiling, count, keep)
         self._allocations.add(allocation)
         with on_error(lambda: self._free(allocation)):
-            for slot in tiling.scratch.items():
-                self._scratch_for(slot)
+            cores = self.cores[: tiling.cores]
+            for core in cores:
+                self._scratch_for(tiling, core)
             self._fill(allocation)
-            for block in allocation.blocks:
-                self.context(tiling, block, tiling.rows[0])
+            for index, core in enumerate(cores if keep else ()):
+                context = self.context(tiling, core, tiling.rows[0])
+                for block in allocation.blocks_for(index):
+                    context.attach(block)
         return allocation
 
-    def release(self, allocation: WeightAllocation) -> None:
-        if (
-            allocation.keep
-            or allocation.tiling in self._spare
-            or allocation.tiling.weight_bytes > _SPARE_BYTES
-        ):
+    def release(self, allocation: Allocation) -> None:
+        key = allocation.tiling, allocation.count
+        if allocation.keep or key in self._spare or allocation.nbytes > _SPARE_BYTES:
             self._free(allocation)
             return
         self._allocations.remove(allocation)
-        self._spare[allocation.tiling] = allocation
+        self._spare[key] = allocation
         while (
             len(self._spare) > _SPARE_ALLOCATIONS
-            or sum(tiling.weight_bytes for tiling in self._spare) > _SPARE_BYTES
+            or sum(spare.nbytes for spare in self._spare.values()) > _SPARE_BYTES
         ):
             self._spare.pop(next(iter(self._spare))).close()
 
-    def context(self, tiling: Tiling, block: Block, m: int) -> CoreContext:
-        """The context that multiplies `m` rows by the block, with the block attached."""
-        key = Key.of(tiling, block.part, tiling.rows if self.npu.calls.create_dynamic else (m,))
+    def context(self, tiling: Tiling, core: int, m: int) -> CoreContext:
+        """The context that multiplies `m` rows by the tiling's blocks on that core."""
+        key = Key(core, tiling.block, tiling.rows if self.npu.calls.create_dynamic else (m,))
         context = self._contexts.get(key)
         if context is None:
+            self._warn_if_thrashing(key)
             self._make_room(key.fds)
-            a = self._scratch_for((None, key.a_scratch))
-            c = self._scratch_for((key.core, key.c_scratch))
-            context = self._retry_after_eviction(CoreContext, self.npu, key, tiling, a, c)
+            scratch = self._scratch_for(tiling, core)
+            context = self._retry_after_eviction(CoreContext, self.npu, key, scratch)
             self._contexts[key] = context
         context.used = self.job
-        if block not in context.blocks:
-            context.attach(block)
-        block.contexts.update(dict.fromkeys(context.bindings, context))
         return context
 
     def forget_bindings(self) -> None:
         """After a failure nothing is certain about what a context has selected or bound."""
         for context in self._contexts.values():
-            context.m = context.bound = None
+            context.forget_bindings()
 
     def close(self) -> None:
         things: list[Closable] = [*self._contexts.values(), *self._allocations]
-        things += [*self._spare.values(), *self.arenas.values(), *self._scratch.values()]
+        things += [*self._spare.values(), *self._weight_arenas.values(), *self._slot_arenas]
         for held in (self._contexts, self._allocations, self._spare, self._scratch, self._prepared):
             held.clear()
-        close_all(things)
+        close_all([*things, self.npu.owner])
 
-    def _fill(self, allocation: WeightAllocation) -> None:
-        tiling, arenas = allocation.tiling, self.arenas[allocation.keep]
-        wanted = tiling.weight_bytes
-        for _ in range(tiling.chunks):
-            allocation.chunks.append([])
-            for part in tiling.parts:
-                size = tiling.block_bytes(part)
-                extent = self._retry_after_eviction(arenas.take, round_up(size, PAGE), wanted)
-                block = Block(part, extent, size)
-                allocation.chunks[-1].append(block)
-                wanted -= extent.size
-                if allocation.keep:
-                    self._prepared.add(block)
+    def _fill(self, allocation: Allocation) -> None:
+        tiling, take = allocation.tiling, self._weight_arenas[allocation.keep].take
+        size = tiling.block.nbytes
+        for due in range(allocation.count * tiling.parts * tiling.chunks, 0, -1):
+            extent = self._retry_after_eviction(take, round_up(size, PAGE), due)
+            allocation.blocks.append(Block(extent, size))
+            if allocation.keep:
+                self._prepared.add(allocation.blocks[-1])
 
-    def _free(self, allocation: WeightAllocation) -> None:
+    def _free(self, allocation: Allocation) -> None:
         self._allocations.discard(allocation)
         self._prepared.difference_update(allocation.blocks)
         allocation.close()
 
-    def _scratch_for(self, slot: tuple[int | None, int]) -> Memory:
-        if slot not in self._scratch:
-            self._scratch[slot] = self._retry_after_eviction(self._heap.allocate, slot[1], True)
-        return self._scratch[slot]
+    def _scratch_for(self, tiling: Tiling, core: int) -> list[Extent]:
+        size, found = tiling.scratch_bytes, []
+        slots = 2 if overlaps(tiling.block, tiling.rows[-1]) else 1
+        for slot, arenas in enumerate(self._slot_arenas[:slots]):
+            if (size, slot, core) not in self._scratch:
+                extent = self._retry_after_eviction(arenas.take, size, tiling.cores)
+                self._scratch[size, slot, core] = extent
+            found.append(self._scratch[size, slot, core])
+        return found
 
     def _retry_after_eviction(self, create: Callable[..., T], *arguments: Any) -> T:
         """`create`, again after evicting what is cached if memory or descriptors have run short."""
-        evictions = [self._drop_unused, self._drop_contexts]
         while True:
             try:
                 return create(*arguments)
             except DeviceError as error:
-                short = error.code in _SHORTAGES and error.function != "rknn_create_mem_from_fd"
-                if not (short and any(evict() for evict in evictions)):
+                if not (is_shortage(error) and (self._drop_unused() or self._drop_contexts())):
                     raise
             except UnsupportedError:
                 if not self._drop_unused():
@@ -161,18 +146,15 @@ class Cache:
         """Free all that no weight needs."""
         things: list[Closable] = [*self._spare.values()]
         self._spare.clear()
-        things += self._remove(s for s in self._evictable() if self._is_idle(s))
-        needed = {
-            slot for allocation in self._allocations for slot in allocation.tiling.scratch.items()
-        }
-        bound = {memory for context in self._contexts.values() for memory in context.scratch}
-        unused = [slot for slot, memory in self._scratch.items() if memory not in bound]
-        things += [self._scratch.pop(slot) for slot in unused if slot not in needed]
+        things += self._remove(each for each in self._evictable() if self._is_idle(each))
+        needed = {allocation.tiling.scratch_bytes for allocation in self._allocations}
+        needed.update(context.scratch[0].size for context in self._contexts.values())
+        things += [self._scratch.pop(key) for key in list(self._scratch) if key[0] not in needed]
         close_all(things)
         return bool(things)
 
     def _drop_contexts(self) -> bool:
-        contexts = self._remove(self._evictable()[-self.npu.chip.cores :])
+        contexts = self._remove(self._evictable()[-len(self.cores) :])
         close_all(contexts)
         return bool(contexts)
 
@@ -203,4 +185,19 @@ class Cache:
         return self._prepared.isdisjoint(context.blocks)
 
     def _remove(self, contexts: Iterable[CoreContext]) -> list[CoreContext]:
-        return [self._contexts.pop(context.key) for context in contexts]
+        removed = [self._contexts.pop(context.key) for context in contexts]
+        for allocation in (*self._allocations, *self._spare.values()) if removed else ():
+            allocation.programs.clear()
+        if self._evictions is not None:
+            self._evictions.update(each.key for each in removed if not self._is_idle(each))
+        return removed
+
+    def _warn_if_thrashing(self, key: Key) -> None:
+        if self._evictions is not None and self._evictions[key] >= _EVICTIONS_TO_WARN:
+            self._evictions = None
+            warnings.warn(
+                "the NPU's contexts are being made again and again, which is slow: the weights' "
+                "shapes need more file descriptors than are free; raise `ulimit -n`",
+                RuntimeWarning,
+                stacklevel=2,
+            )

@@ -1,11 +1,10 @@
-"""Device memory for the backend: under a limit, and many weights to one file descriptor."""
+"""Device memory for the backend: under its limits, and many weights to one file descriptor."""
 
 from __future__ import annotations
 
 import traceback
 from bisect import bisect
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,11 +13,27 @@ import numpy as np
 from npumat import DeviceError, UnsupportedError
 from npumat._dtypes import Array
 from npumat._ffi.handles import Handle, close_all
+from rknpu._calls import Calls
+from rknpu._chips import DOMAIN_BYTES
 from rknpu._discovery import Connection
+from rknpu._system import spare_memory
 
 NO_BYTES: Array = np.empty(0, np.uint8)
+#: What weights leave of a domain, for the contexts' command lists.
+_DOMAIN_LIMIT = DOMAIN_BYTES - (64 << 20)
 _SMALLEST_ARENA = 1 << 20
 _LARGEST_ARENA = 1 << 30
+#: The codes that mean no memory or descriptors: NULL, RKNN_ERR_MALLOC_FAIL and -ENOMEM.
+_SHORTAGES = (None, -4, -12)
+
+
+class DomainFullError(UnsupportedError):
+    """Another IOMMU domain might have room."""
+
+
+def is_shortage(error: DeviceError) -> bool:
+    """Whether memory or descriptors ran out. A window needs neither."""
+    return error.code in _SHORTAGES and error.function != "rknn_create_mem_from_fd"
 
 
 def drop_traceback_views(error: BaseException) -> None:
@@ -26,11 +41,19 @@ def drop_traceback_views(error: BaseException) -> None:
     traceback.clear_frames(error.__traceback__)
 
 
-class Memory:
-    """One buffer. Views of `bytes` keep it allocated, so holders drop them on close."""
+def largest_weight(memory_limit: int | None) -> int:
+    return min(_DOMAIN_LIMIT, memory_limit or _DOMAIN_LIMIT)
 
-    def __init__(self, npu: Connection, size: int, cacheable: bool) -> None:
-        self.handle: Handle[Any] = npu.calls.buffer(npu.owner, size, cacheable)
+
+class Memory:
+    """One buffer. Views of `bytes` keep it allocated, so holders drop them on close.
+
+    It is always cacheable. The kernel clears new pages through its caches, and the driver never
+    flushes those of a non-cacheable buffer, so the zeros could later land on a weight.
+    """
+
+    def __init__(self, npu: Connection, size: int) -> None:
+        self.handle: Handle[Any] = npu.calls.buffer(npu.owner, size, cacheable=True)
         self.size = size
         self.bytes = npu.calls.bytes_of(self.handle)
 
@@ -40,27 +63,47 @@ class Memory:
 
 
 class Heap:
-    """Allocates buffers up to a limit."""
+    """Allocates the buffers of one IOMMU domain. `memory_limit` is for all domains together."""
 
-    def __init__(self, npu: Connection, limit: int, limit_name: str) -> None:
-        self.npu = npu
-        self.limit = limit
-        self.limit_name = limit_name
+    def __init__(self, npu: Connection, memory_limit: int | None) -> None:
+        self._npu = npu
+        self._memory_limit = memory_limit
 
-    @property
     def room(self) -> int:
-        self.npu.calls.lock.wait_for_releases()
-        return self.limit - self.npu.calls.counts["bytes"]
+        return min(self._rooms().values())
 
-    def allocate(self, size: int, cacheable: bool) -> Memory:
-        if size > self.room:
-            raise self.refusal(size, f"has {self.room} left")
-        return Memory(self.npu, size, cacheable)
+    def allocate(self, size: int) -> Memory:
+        for limit, room in self._rooms().items():
+            if size > room:
+                raise self._refusal(size, limit, f"has {max(room, 0)} left")
+        return Memory(self._npu, size)
 
-    def refusal(self, size: int, state: str) -> UnsupportedError:
-        return UnsupportedError(
-            f"it needs {size} bytes of NPU memory, and {self.limit_name} {state}; close other "
-            "weights, use a smaller type, or open a device with another limit or iommu_domain"
+    def check(self, size: int) -> None:
+        """Refuse what would not fit even if nothing else were there."""
+        if size > (limit := largest_weight(self._memory_limit)):
+            name = self._domain() if limit == _DOMAIN_LIMIT else f"memory_limit={limit}"
+            raise self._refusal(size, name, f"allows {limit}")
+
+    def _rooms(self) -> dict[str, int]:
+        """The bytes left under each limit. The domain is last, since another one may serve."""
+        calls, limit = self._npu.calls, self._memory_limit
+        calls.lock.wait_for_releases()
+        if limit is None:  # the pages are pinned, so the OOM killer would come before any error
+            rooms = {"the board's free RAM": spare_memory()}
+        else:
+            rooms = {f"memory_limit={limit}": limit - calls.counts["bytes"]}
+        return rooms | {self._domain(): _DOMAIN_LIMIT - calls.domain_bytes}
+
+    def _domain(self) -> str:
+        return f"IOMMU domain {self._npu.calls.domain} (4 GiB)"
+
+    def _refusal(self, size: int, limit: str, state: str) -> UnsupportedError:
+        kind, option = UnsupportedError, "a higher memory_limit"
+        if limit == self._domain():
+            kind, option = DomainFullError, 'iommu_domain="auto", if each weight fits a domain'
+        return kind(
+            f"it needs {size} bytes of NPU memory, and {limit} {state}; close other weights, "
+            f"use a smaller type, or open a device with {option}"
         )
 
 
@@ -100,34 +143,47 @@ class Extent(NamedTuple):
     size: int
     close: Callable[[], None]
 
+    def view(self, start: int, size: int) -> Array:
+        return self.memory.bytes[self.offset + start :][:size]
+
+    def window(self, calls: Calls, context: Handle[int], start: int, size: int) -> Handle[Any]:
+        return calls.window(context, self.memory.handle, self.offset + start, size)
+
 
 class Arenas:
     """Hands out whole pages of a few large buffers. A buffer with nothing in it is freed."""
 
-    def __init__(self, heap: Heap, cacheable: bool) -> None:
+    def __init__(self, heap: Heap) -> None:
         self._heap = heap
-        self.cacheable = cacheable
         self._arenas: dict[Memory, FreeList] = {}
+        #: No larger buffer is asked for. A failure lowers it, until some memory is freed.
+        self._ceiling = _LARGEST_ARENA
 
-    def take(self, size: int, wanted: int) -> Extent:
-        """Allocate `size` bytes. A new arena is sized for the `wanted` bytes of a whole weight."""
+    def take(self, size: int, count: int) -> Extent:
+        """Allocate `size` bytes. A new arena is sized for the `count` such extents that are due."""
         for memory, free in self._arenas.items():
             if (offset := free.take(size)) is not None:
                 return Extent(memory, offset, size, partial(self._give, memory, offset, size))
-        memory = self._grow(max(size, min(wanted, _LARGEST_ARENA)))
+        memory = self._grow(size, count)
         self._arenas[memory] = FreeList(memory.size)
-        return self.take(size, wanted)
+        return self.take(size, count)
 
-    def _grow(self, wanted: int) -> Memory:
+    def _grow(self, size: int, count: int) -> Memory:
         """Growing by an eighth keeps both the waste and the number of buffers small."""
-        heap, held = self._heap, sum(memory.size for memory in self._arenas)
-        growth = max(held // 8, min(_SMALLEST_ARENA, heap.limit // 16))
-        with_spare = min(growth, heap.room // 2) // wanted * wanted
-        if with_spare > max(wanted, _SMALLEST_ARENA):
-            with suppress(DeviceError):  # the device may still have room for this weight alone
-                return heap.allocate(with_spare, self.cacheable)
-            return heap.allocate(wanted, self.cacheable)
-        return heap.allocate(max(with_spare, wanted), self.cacheable)
+        held, room = sum(memory.size for memory in self._arenas), self._heap.room()
+        growth = min(max(held // 8, min(_SMALLEST_ARENA, room // 16)), room // 2)
+        extents = max(1, min(max(1, growth // (size * count)) * count, self._ceiling // size))
+        failed = False
+        while True:
+            try:
+                memory = self._heap.allocate(extents * size)
+            except DeviceError:  # without an IOMMU, a buffer must be one stretch of RAM
+                if extents == 1:
+                    raise
+                extents, failed = extents // 2, True
+            else:
+                self._ceiling = memory.size if failed else self._ceiling
+                return memory
 
     def close(self) -> None:
         arenas, self._arenas = self._arenas, {}
@@ -138,4 +194,5 @@ class Arenas:
         free.give(offset, size)
         if free.unused:
             del self._arenas[memory]
+            self._ceiling = _LARGEST_ARENA
             memory.close()

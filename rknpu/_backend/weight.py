@@ -1,23 +1,26 @@
-"""A weight on the NPU, and the product with it."""
+"""Matrices on the NPU, and the products with them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
 from npumat._dtypes import Array
 from npumat.backend import Weight
-from rknpu._backend.cache import Cache, WeightAllocation
+from rknpu._backend.allocation import Allocation
+from rknpu._backend.cache import Cache
 from rknpu._backend.core_context import Block
 from rknpu._backend.memory import drop_traceback_views
-from rknpu._backend.tiling import Tiling, row_tiles
-from rknpu._calls import TO_DEVICE
+from rknpu._backend.non_finite import restore
+from rknpu._backend.programs import Product, build
+from rknpu._backend.schedule import Rows
 from rknpu._capi import failure
 from rknpu._host import layout
-from rknpu._host.dispatch import CoreDispatcher, Outcome, Step
+from rknpu._host.dispatch import CoreDispatcher, Scales
 
 _QUEUED_CALLS = (
     "rknn_matmul_run",
@@ -25,6 +28,8 @@ _QUEUED_CALLS = (
     "rknn_mem_sync",
     "rknn_matmul_set_dynamic_shape",
 )
+#: A weight keeps its programs for this many M, if each has no more than this many runs.
+_KEPT_PROGRAMS, _KEPT_RUNS = 4, 128
 
 
 @dataclass(slots=True)
@@ -32,7 +37,7 @@ class Totals:
     #: By core.
     runs: list[int]
     weights_packed: int = 0
-    #: Bytes of B flushed from the CPU's caches by binding it.
+    #: Bytes of B flushed from the CPU's caches, by packing and by binding it.
     flushed_bytes: int = 0
     #: Bytes of A and C that were synced.
     synced_bytes: int = 0
@@ -42,53 +47,48 @@ class Totals:
 
 
 class NpuWeight(Weight):
+    """A matrix, or a `batch` of them. It owns `allocation`, and packs `matrices` into it."""
+
     def __init__(
         self,
         cache: Cache,
+        allocation: Allocation,
         dispatcher: CoreDispatcher,
         totals: Totals,
-        tiling: Tiling,
-        b: Array,
-        keep: bool,
+        matrices: Sequence[Array],
+        batch: tuple[int, ...],
     ) -> None:
-        self._cache = cache
-        self._dispatcher = dispatcher
-        self._totals = totals
-        self._tiling = tiling
-        self._shape, self._dtype = b.shape, b.dtype
-        self._flushes = cache.arenas[keep].cacheable
-        self.nbytes = tiling.weight_bytes
-        self._allocation: WeightAllocation | None = cache.allocate(tiling, keep)
+        self._cache, self._dispatcher, self._totals = cache, dispatcher, totals
+        self._allocation: Allocation | None = allocation
+        self._shape, self._dtype = (*batch, *matrices[0].shape), matrices[0].dtype
+        #: Which columns have NaN or inf, for each matrix in which some do.
+        self._non_finite: dict[int, Array] = {}
+        self.nbytes = allocation.nbytes
         try:
-            self._pack(b)
+            self._pack(matrices)
         except BaseException as error:
             drop_traceback_views(error)
             self.close()
             raise
 
-    def multiply(self, a: Array, out: Array) -> None:
-        k, cache, chunks = self._tiling.k, self._cache, self._chunks()
-        tiles = row_tiles(len(a), self._tiling.rows)
-        try:
-            for start, stop, m in tiles:
-                cache.job += 1
-                rows, sums = (a, out) if len(tiles) == 1 else (a[start:stop], out[start:stop])
-                for index, blocks in enumerate(chunks):
-                    run = rows if len(chunks) == 1 else rows[:, index * k : (index + 1) * k]
-                    self._run(run, blocks, m, sums, index > 0)
-        except BaseException as error:
-            drop_traceback_views(error)
-            cache.forget_bindings()
-            raise
+    def multiply(self, a: Array, out: Array, products: Sequence[Rows] | None = None) -> None:
+        """`products` says which rows of `a` meet which matrix, if they do not simply pair up."""
+        if a.ndim > 3:
+            a, out = (x.reshape(-1, *x.shape[-2:]) for x in (a, out))
+        self._multiply(products, a, out, ())
+
+    def multiply_scaled(
+        self, a: Array, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
+    ) -> bool:
+        return self._multiply(None, a, out, (rows, columns, bias))
 
     def read(self) -> Array:
-        """Each block is copied first: non-cacheable memory is slow to read in any other way."""
-        tiling, b = self._tiling, np.empty(self._shape, self._dtype)
-        nibbles = tiling.type.b == "int4"
-        for block, piece in self._pieces(b):
-            raw = block.bytes.copy()
-            whole = layout.unpack_b(raw, tiling.k, block.n, tiling.tile, b.dtype, nibbles)
-            piece[...] = whole[: piece.shape[0], : piece.shape[1]]
+        b, shape = np.empty(self._shape, self._dtype), self._open().tiling.block
+        nibbles = shape.type.b == "int4"
+        for index, matrix in enumerate(b.reshape(-1, *b.shape[-2:])):
+            for block, piece in self._pieces(index, matrix):
+                whole = layout.unpack_b(block.bytes, shape.k, shape.n, shape.tile, b.dtype, nibbles)
+                piece[...] = whole[: piece.shape[0], : piece.shape[1]]
         return b
 
     def close(self) -> None:
@@ -96,67 +96,86 @@ class NpuWeight(Weight):
         if allocation is not None:
             self._cache.release(allocation)
 
-    def _chunks(self) -> list[list[Block]]:
-        if self._allocation is None or not self._allocation.chunks:
+    def _open(self) -> Allocation:
+        if self._allocation is None or not self._allocation.blocks:
             raise ValueError("the prepared weight is closed")
-        return self._allocation.chunks
+        return self._allocation
 
-    def _pieces(self, b: Array) -> list[tuple[Block, Array]]:
-        k = self._tiling.k
-        return [
-            (block, b[index * k : (index + 1) * k, block.column :][:, : block.n])
-            for index, blocks in enumerate(self._chunks())
-            for block in blocks
-        ]
+    def _pieces(self, index: int, b: Array) -> Iterator[tuple[Block, Array]]:
+        allocation = self._open()
+        tiling, k, n = allocation.tiling, allocation.tiling.block.k, allocation.tiling.block.n
+        for part in range(tiling.parts):
+            for chunk in range(tiling.chunks):
+                piece = b[chunk * k : (chunk + 1) * k, part * n : (part + 1) * n]
+                yield allocation.block(index, part, chunk), piece
 
-    def _pack(self, b: Array) -> None:
-        tiling, start = self._tiling, perf_counter()
-        for block, piece in self._pieces(b):
-            layout.pack_b(
-                piece, block.bytes, tiling.k, block.n, tiling.tile, tiling.type.b == "int4"
-            )
-            block.width = piece.shape[1]
-            for context in block.binds:  # so that it is bound again, which flushes it
-                context.bound = None if context.bound is block else context.bound
-        self._totals.weights_packed += 1
-        self._totals.pack_seconds += perf_counter() - start
+    def _pack(self, matrices: Sequence[Array]) -> None:
+        shape, totals, start = self._open().tiling.block, self._totals, perf_counter()
+        nibbles = shape.type.b == "int4"
+        for index, b in enumerate(matrices):
+            non_finite = False
+            for block, piece in self._pieces(index, b):
+                non_finite |= layout.pack_b(
+                    piece, block.bytes, shape.k, shape.n, shape.tile, nibbles
+                )
+            if non_finite:
+                self._non_finite[index] = np.flatnonzero(~np.isfinite(b).all(axis=0))
+        totals.flushed_bytes += self._open().flush(self._cache.npu)
+        totals.weights_packed += len(matrices)
+        totals.pack_seconds += perf_counter() - start
 
-    def _run(self, a: Array, blocks: list[Block], m: int, out: Array, add: bool) -> None:
-        """One tile of A against one chunk of B, on all of its cores at once."""
-        tiling, cache, totals = self._tiling, self._cache, self._totals
-        queues: dict[int, list[Step]] = {}
-        for block in blocks:  # its calls, less those that would change nothing
-            context = block.contexts.get(m) or cache.context(tiling, block, m)
-            binding, steps = context.bindings[m], queues.setdefault(block.core, [])
-            if context.m != m:
-                steps += binding.select
-            if context.bound is not block:
-                steps.append(block.binds[context])
-                if self._flushes:
-                    totals.flushed_bytes += block.bytes.size
-            context.used, context.m, context.bound = cache.job, m, block
-            steps += binding.run
-            steps.append((binding.c, binding.c_group, m, block.column, block.width))
-            totals.runs[block.core] += 1
-            totals.synced_bytes += binding.c_bytes
-        began = perf_counter()  # A is the same for all blocks, so the last binding serves
-        layout.pack_a(a, binding.a, m, tiling.k, binding.a_group, tiling.type.a == "int4")
-        packed, calls = perf_counter(), cache.npu.calls
-        function, status, unpacking = calls.lock.shared(
-            self._submit, context.value, binding.a_window, list(queues.values()), out, add
-        )
-        totals.run_seconds += perf_counter() - packed - unpacking
-        totals.pack_seconds += packed - began
-        totals.unpack_seconds += unpacking
-        totals.synced_bytes += binding.a.nbytes
+    def _pairs(self, a: Array) -> list[Rows]:
+        return [Rows(index, index, 0, a.shape[-2]) for index in range(self._open().count)]
+
+    def _product(self, products: Sequence[Rows] | None, a: Array) -> Product:
+        allocation, cache, m = self._open(), self._cache, a.shape[-2]
+        cache.job += 1
+        if products is not None:
+            return build(cache, allocation, products)
+        product: Product | None = allocation.programs.get(m)
+        if product is None:
+            product = build(cache, allocation, self._pairs(a))
+            if sum(count for _, count in product.runs) <= _KEPT_RUNS:
+                if len(allocation.programs) == _KEPT_PROGRAMS:
+                    del allocation.programs[next(iter(allocation.programs))]
+                allocation.programs[m] = product
+        for context in product.contexts:
+            context.used = cache.job
+        return product
+
+    def _multiply(
+        self, products: Sequence[Rows] | None, a: Array, out: Array, scales: Scales
+    ) -> bool:
+        try:
+            non_finite = self._run(products, a, out, scales)
+            if non_finite is not None and (non_finite or self._non_finite):
+                rerun = partial(self._run, products, out=out, scales=scales)
+                restore(products or self._pairs(a), a, self._non_finite, out, rerun)
+        except BaseException as error:
+            drop_traceback_views(error)
+            self._cache.forget_bindings()
+            raise
+        return non_finite is not None
+
+    def _run(
+        self, products: Sequence[Rows] | None, a: Array, out: Array, scales: Scales
+    ) -> bool | None:
+        """All of the runs, in one dispatch. Whether `a` has NaN or inf, or None if declined."""
+        program, _, runs, synced = self._product(products, a)
+        calls, totals = self._cache.npu.calls, self._totals
+        outcome = calls.lock.shared(self._dispatcher.run, program, a, out, scales)
+        if outcome is None:
+            return None
+        function, status, non_finite, flushed, pack, run, unpack = outcome
+        for core, count in runs:
+            totals.runs[core] += count
+        totals.flushed_bytes += flushed
+        totals.synced_bytes += synced
+        totals.pack_seconds += pack
+        totals.run_seconds += run
+        totals.unpack_seconds += unpack
         if status:
-            name = next(
-                n for n in _QUEUED_CALLS if calls.address(getattr(calls.lib, n)) == function
-            )
-            raise failure(name, status, f"{tiling.type.a} x {tiling.type.b}, M={m}, K={tiling.k}")
-
-    def _submit(
-        self, context: int, a_window: Any, queues: list[list[Step]], out: Array, add: bool
-    ) -> Outcome:
-        self._cache.npu.calls.sync(context, a_window, TO_DEVICE)
-        return self._dispatcher.run(queues, out, add)
+            names = {calls.address(getattr(calls.lib, x, 0)): x for x in _QUEUED_CALLS}
+            _, type_, k, n, _ = self._open().tiling.block
+            raise failure(names[function], status, f"{type_.a} x {type_.b}, blocks of {k}x{n}")
+        return non_finite

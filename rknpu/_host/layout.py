@@ -14,19 +14,19 @@ from npumat._kernels.elementwise import padded
 from npumat._kernels.loader import native
 
 
-def pack_b(b: Array, out: Array, k: int, n: int, tile: tuple[int, int], nibbles: bool) -> None:
+def pack_b(b: Array, out: Array, k: int, n: int, tile: tuple[int, int], nibbles: bool) -> bool:
     """Write `b`, of 1- or 2-byte elements and padded to `k` by `n`, to the bytes `out`.
 
-    `out` is only written, in whole aligned tiles, as non-cacheable memory requires.
+    Returns whether it is float16 with NaN or inf.
     """
     tile_n, tile_k = tile
     if (kernels := native("layout", "rknpu._host")) is not None:
         if b.itemsize not in b.strides:
             b = np.ascontiguousarray(b)
-        kernels.pack_b(b, out, k, n, tile_n, tile_k, nibbles)
-        return
+        return bool(kernels.pack_b(b, out, k, n, tile_n, tile_k, nibbles))
     tiles = padded(b.view(f"u{b.itemsize}"), k, n).reshape(k // tile_k, tile_k, n // tile_n, tile_n)
     out[:] = _stored(tiles.transpose(2, 0, 3, 1), nibbles)
+    return _has_non_finite(tiles)
 
 
 def unpack_b(
@@ -41,15 +41,15 @@ def unpack_b(
     return tiles.transpose(1, 3, 0, 2).reshape(k, n)
 
 
-def pack_a(a: Array, out: Array, m: int, k: int, group: int, nibbles: bool) -> None:
-    """Write `a`, of 1- or 2-byte elements and padded to `m` by `k`, to the bytes `out`."""
+def pack_a(a: Array, out: Array, m: int, k: int, group: int, nibbles: bool) -> bool:
+    """As `pack_b`, for `a` padded to `m` by `k`."""
     if (kernels := native("layout", "rknpu._host")) is not None:
         if a.strides[1] != a.itemsize:
             a = np.ascontiguousarray(a)
-        kernels.pack_a(a, out, m, k, group, nibbles)
-        return
+        return bool(kernels.pack_a(a, out, m, k, group, nibbles))
     groups = padded(a.view(f"u{a.itemsize}"), m, k).reshape(m, k // group, group)
     out[:] = _stored(groups.transpose(1, 0, 2), nibbles)
+    return _has_non_finite(groups)
 
 
 def unpack_c(c: Array, group: int, m: int, out: Array, add: bool) -> None:
@@ -67,6 +67,10 @@ def unpack_c(c: Array, group: int, m: int, out: Array, add: bool) -> None:
             out += corner
         else:
             out[...] = corner
+
+
+def _has_non_finite(bits: Array) -> bool:
+    return bits.itemsize == 2 and bool((bits & 0x7C00).max(initial=0) == 0x7C00)
 
 
 def _stored(x: Array, nibbles: bool) -> Array:

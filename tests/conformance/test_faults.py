@@ -94,6 +94,7 @@ def places(names, exhaustive):
         yield from found if exhaustive else sorted({*found[:2], found[len(found) // 2], found[-1]})
 
 
+@pytest.mark.filterwarnings("ignore:core . of the NPU failed a trial run")
 @pytest.mark.parametrize("fault", ["fail", "interrupt"])
 def test_a_fault_between_opening_and_closing(device, runtime, fault, request):
     def whole_life():

@@ -47,6 +47,19 @@ def assert_exact(c, a, b):
     assert np.array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
 
 
+def assert_multiplies(device, m, k, n, dtype="int8", seed=0):
+    a, b = small((m, k), dtype, seed), small((k, n), dtype, seed + 1)
+    assert_exact(nm.matmul(a, b, device=device), a, b)
+
+
+def changes(device, action):
+    """What `action` adds to each of the device's counters."""
+    before = device.stats()
+    action()
+    after = device.stats()
+    return {name: after[name] - before[name] for name in after if name != "kernels"}
+
+
 def observed(name):
     """What librknnrt 2.3.2 was seen to do."""
     with gzip.open(DATA / "rknn_observed" / f"{name}.jsonl.gz", "rt") as lines:

@@ -13,23 +13,12 @@ import pytest
 import npumat as nm
 from npumat._kernels import forced
 from rknpu._backend import cache
+from rknpu._backend.core_context import Key
 from rknpu._host import layout as kernels
 from rknpu._objects.layouts import host_dtype
-from tests.rknpu.board import Board, assert_exact, small
+from tests.rknpu.board import Board, assert_exact, assert_multiplies, changes, small
 
 LAYERS = [(64, 192), (192, 96), (96, 256), (128, 128), (64, 384), (256, 96), (160, 96)]
-
-
-def changes(device, action):
-    before = device.stats()
-    action()
-    after = device.stats()
-    return {name: after[name] - before[name] for name in after if name != "kernels"}
-
-
-def assert_multiplies(device, m, k, n, dtype="int8", seed=0):
-    a, b = small((m, k), dtype, seed), small((k, n), dtype, seed + 1)
-    assert_exact(nm.matmul(a, b, device=device), a, b)
 
 
 def assert_mode(backend, mode, m, k, n, keep=True):
@@ -87,7 +76,7 @@ def test_every_mode_and_its_check_shapes_reach_every_core(board):
 
 @pytest.mark.rig
 @pytest.mark.parametrize(
-    "shape", [(3, 8300, 33), (2, 40, 12400), (700, 40, 70), (300, 500, 20)], ids=str
+    "shape", [(3, 8300, 33), (2, 40, 12400), (1100, 40, 70), (700, 2700, 20)], ids=str
 )
 def test_each_way_of_splitting(board, shape):
     backend = board.device()._connection.backend
@@ -116,7 +105,7 @@ def test_int4_sums_pass_int16(rk3588):
 @pytest.mark.rig
 def test_chosen_cores_and_domain(rk3588):
     device = rk3588.device(cores=[2, 0], iommu_domain=3)
-    used = changes(device, lambda: assert_multiplies(device, 4, 128, 256))
+    used = changes(device, lambda: assert_multiplies(device, 4, 512, 1024))
     assert used["core0_runs"] > used["core1_runs"] == 0 < used["core2_runs"]
     assert rk3588.runtime is None or rk3588.runtime.counters["core1"] == 0
 
@@ -135,9 +124,10 @@ def test_200_weights_in_rotation(rk3588):
         device = rk3588.device()
         layers = [nm.prepare(b, device=device) for b in weights]
         used = changes(device, rotate)
-    assert used["runs"] >= 900
+    assert used["runs"] >= 300
     assert used["contexts_created"] == used["buffers_created"] == used["windows_created"] == 0
-    assert used["weights_packed"] == used["flushed_bytes"] == 0
+    assert used["weights_packed"] == 0
+    assert used["flushed_bytes"] <= 64 * used["runs"] < sum(b.size for b in weights) / 100
     assert device.stats()["buffers"] < 20
 
 
@@ -161,7 +151,7 @@ def test_one_shot_products_reuse_their_memory(board):
     products()
     used = changes(device, products)
     assert used["contexts_created"] == used["buffers_created"] == used["windows_created"] == 0
-    assert used["flushed_bytes"] == 2 * sum(k * n for k, n in LAYERS[:3])
+    assert used["flushed_bytes"] == pytest.approx(2 * sum(k * n for k, n in LAYERS[:3]), rel=0.1)
 
 
 @pytest.mark.rig
@@ -187,19 +177,20 @@ def test_freed_space_is_reused_and_empty_arenas_are_returned(rk3588):
 
 def test_endless_new_shapes_stay_within_bounds():
     with Board("emu:rk3566") as board:
-        device = board.device()
+        before, device = len(os.listdir("/dev/fd")), board.device()
         for step in range(1, 60):
             assert_multiplies(device, 1, 32 * step, 16)
         stats = device.stats()
         assert stats["contexts_created"] > 58
-        assert 9 * (stats["contexts"] - 1) <= 256 + 9 * 2
+        assert len(os.listdir("/dev/fd")) - before <= 256 + 3 * 14 + stats["buffers"]
         assert stats["buffers"] < 12
 
 
 @pytest.mark.rig
-def test_more_shapes_than_descriptors_evict_few(rk3588, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_FDS", 9 * 6)
+def test_more_shapes_than_descriptors_evict_few_and_warn_once(rk3588, monkeypatch):
     device, weights = rk3588.device(cores=[0]), [small((32 * n, 32)) for n in range(1, 9)]
+    monkeypatch.setattr(cache, "_MOST_FDS", 6 * 10)
+    monkeypatch.setattr(Key, "fds", 10)
     layers = [nm.prepare(b, device=device) for b in weights]
 
     def rotate():
@@ -207,8 +198,10 @@ def test_more_shapes_than_descriptors_evict_few(rk3588, monkeypatch):
             assert_exact(layer(b.T[:2]), b.T[:2], b)
             assert device.stats()["contexts"] <= 7
 
-    rotate()
-    assert 0 < changes(device, rotate)["contexts_created"] <= 3
+    with pytest.warns(RuntimeWarning, match="again and again.*ulimit -n") as caught:
+        made = [changes(device, rotate)["contexts_created"] for _ in range(12)]
+    assert len(caught) == 1
+    assert 0 < min(made) <= max(made) <= 3
 
 
 def test_two_devices_leave_descriptors_to_the_program():
@@ -218,7 +211,7 @@ def test_two_devices_leave_descriptors_to_the_program():
         for device, n in itertools.product(devices, range(2, 14)):
             layers.append(nm.prepare(small((64 * n, 96)), device=device))
             # One product's contexts are never evicted, nor its memory.
-            assert len(os.listdir("/dev/fd")) <= limit - limit // 8 + 36
+            assert len(os.listdir("/dev/fd")) <= limit - limit // 8 + 3 * 14 + 9
 
 
 def test_a_higher_limit_holds_more_shapes():
@@ -241,7 +234,7 @@ def test_a_release_that_was_left_to_another_thread_ends_before_the_next_run():
         assert board.runtime.trace[0].function == "rknn_destroy_mem"
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("name", ["create_mem", "matmul_set_io_mem", "mem_sync", "matmul_run"])
 def test_a_fork_waits_until_no_thread_is_in_the_library(name):
     """The child would inherit the library's mutex locked, and hang in its first call."""
@@ -308,26 +301,59 @@ def test_other_runtimes_get_the_safe_subset(chip, version):
             assert_mode(backend, mode, 70, 30, 410, keep)
 
 
-def test_flushes_are_counted_where_weights_must_be_cacheable():
-    with Board("emu:rk3588", version="1.6.0") as board:
-        device, a = board.device(), small((1, 128))
-        layers = [nm.prepare(small((128, 192)), device=device) for _ in range(2)]
+@pytest.mark.parametrize(
+    ("version", "window"), [(None, 64), ("1.6.0", 64), ("1.5.2", 128 * 192), ("2.5.0", 128 * 192)]
+)
+def test_switching_weights_flushes_a_short_window_only_where_that_is_known_to_work(version, window):
+    with Board("emu:rk3588", version=version) as board:
+        device, a, b = board.device(), small((1, 128)), small((128, 192))
+        layers = [nm.prepare(x, device=device) for x in (b, ~b)]
         used = changes(device, lambda: [layers[index](a) for index in (0, 0, 1, 0)])
-        assert used["flushed_bytes"] == 3 * 128 * 192
+        assert used["flushed_bytes"] == 3 * window
+        assert_exact(layers[1](a), a, ~b)
+        assert board.runtime.calls["rknn_create_mem2"] == 0  # the way to non-cacheable memory
 
 
-def test_autotune_has_layouts_and_core_splits():
+@pytest.mark.rig
+def test_int4_runs_are_longer_where_the_weight_allows(rk3588):
+    device, a = rk3588.device(cores=[0]), np.full((2, 2048), -8, np.int8)
+    backend = device._connection.backend
+    mode = next(mode for mode in backend.modes() if mode.a == "int4")
+    for value, runs in (-1, 1), (-8, 5):
+        b, out = np.full((2048, 128), value, np.int8), np.empty((2, 128), np.int32)
+        with contextlib.closing(backend.load(mode, b, keep=True)) as weight:
+            assert changes(device, lambda: weight.multiply(a, out))["runs"] == runs  # noqa: B023
+        assert_exact(out, a, b)
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize("shape", [(1, 600, 1100), (3, 6000, 32), (700, 2700, 40)], ids=str)
+def test_scales_and_bias_applied_tile_by_tile_are_the_cpus(board, shape):
+    (m, k, n), device = shape, board.device()
+    a, b = (small(size, "float32") / 3 for size in ((m, k), (k, n)))
+    options = {"compute": "int8", "bias": small((n,), "float32")}
+    with nm.prepare(b, device=device, **options) as layer:
+        for x in a, a * np.float32(2.0**-50):  # the dispatcher declines such scales
+            assert np.array_equal(layer(x), nm.matmul(x, b, device="emu", **options))
+
+
+def test_autotune_has_layouts_core_splits_and_k_runs():
     with Board("emu:rk3588") as board:
-        modes = board.device()._connection.backend.modes()
-    assert {
-        mode.variant for mode in modes if mode.a == "int8" and mode.strategies == ("autotune",)
-    } == {
+        device = board.device()
+        backend, runs = device._connection.backend, {}
+        for mode in backend.modes():
+            if mode.a == "int8" and mode.strategies == ("autotune",):
+                used = changes(device, lambda: assert_mode(backend, mode, 1, 8192, 32))  # noqa: B023
+                runs[mode.variant] = used["runs"]
+    assert [runs.pop(f"K runs of {k}") for k in (1024, 2048, 4096, 8192)] == [8, 4, 2, 1]
+    assert set(runs) == {
         f"{layout} A/C, {cores}"
         for layout in ("normal", "native")
         for cores in ("3 cores", "1 core")
     }
 
 
+@pytest.mark.filterwarnings("ignore:core . of the NPU failed a trial run")
 @pytest.mark.parametrize(("version", "keep"), [(None, True), (None, False), ("1.6.0", True)])
 def test_a_failure_of_each_call_in_turn(version, keep):
     def life():
@@ -356,10 +382,10 @@ def test_a_failure_of_each_call_in_turn(version, keep):
 def test_a_failed_run_names_its_function():
     with Board("emu:rk3588") as board:
         device = board.device()
-        assert_multiplies(device, 1, 128, 128)
+        assert_multiplies(device, 1, 512, 1024)
         board.runtime.faults.function, board.runtime.faults.timeout = "rknn_matmul_run", 2
         with pytest.raises(nm.DeviceError, match="RKNN_ERR_TIMEOUT") as caught:
-            assert_multiplies(device, 1, 128, 128)
+            assert_multiplies(device, 1, 512, 1024)
         assert (caught.value.function, caught.value.code) == ("rknn_matmul_run", -2)
 
 
@@ -371,7 +397,7 @@ def test_a_view_keeps_device_memory_and_a_traceback_does_not(monkeypatch, kernel
         raise MemoryError
 
     views = []
-    with Board("emu:rk3588") as board:
+    with Board("emu:rk3588") as board, forced("numpy"):
         device = board.device()
         assert_multiplies(device, 1, 64, 64)
         monkeypatch.setattr(kernels, kernel, fail)

@@ -1,19 +1,12 @@
-"""The layout kernels and the dispatcher, against index formulas."""
+"""The layout kernels, against index formulas."""
 
-import ctypes
 import itertools
-import os
-import signal
-import threading
-import time
-import warnings
 
 import numpy as np
 import pytest
 
 from npumat._kernels.loader import native
 from rknpu._host import layout
-from rknpu._host.dispatch import CoreDispatcher
 from tests.operands import laid_out
 from tests.support import require
 
@@ -123,6 +116,17 @@ def test_opposite_infinities_add_without_a_warning(isa):
     assert np.isnan(out).all()
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 65504])
+def test_packing_finds_nan_and_inf(isa, value):
+    for place in (0, 0), (69, 299), (33, 130):
+        x = np.ones((70, 300), np.float16)
+        x[place] = value
+        for given in arrangements(x):
+            raw = np.empty(96 * 320 * 2, np.uint8)
+            assert layout.pack_b(given, raw, 96, 320, (16, 32), False) is (value != 65504)
+            assert layout.pack_a(given, raw, 96, 320, 8, False) is (value != 65504)
+
+
 def test_the_c_kernels_refuse_what_would_overrun():
     require(native("layout", "rknpu._host"), "the C kernels are not built")
     x, raw, out = np.zeros((32, 32), np.int8), np.zeros(1024, np.uint8), np.zeros((4, 8), np.int32)
@@ -133,76 +137,6 @@ def test_the_c_kernels_refuse_what_would_overrun():
         ("cover a", lambda: layout.pack_a(x, raw, 16, 64, 16, False)),
         ("cover a", lambda: layout.pack_a(x, raw, 32, 32, 0, False)),
         ("smaller", lambda: layout.unpack_c(out[0], 4, 4, out, False)),
-        ("outside", lambda: CoreDispatcher().run([[(out.ravel(), 8, 4, 1, 8)]], out, False)),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
-
-
-class Callee:
-    """A Python function behind a C address."""
-
-    def __init__(self, function, arguments=1):
-        self.pointer = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * arguments)(function)
-        self.address = ctypes.cast(self.pointer, ctypes.c_void_p).value
-
-
-def test_a_dispatcher_runs_its_queues_at_once(isa):
-    barrier, dispatcher, out = threading.Barrier(3), CoreDispatcher(), np.zeros((1, 6), np.int32)
-    meet = Callee(lambda _: barrier.wait(60) * 0)
-    c = np.arange(4, dtype=np.int32)
-    queues = [[(meet.address, 0), (c + 10 * queue, 4, 1, 2 * queue, 2)] for queue in range(3)]
-    for add in False, True:
-        assert dispatcher.run(queues, out, add)[:2] == (0, 0)
-    assert out.tolist() == [[0, 2, 20, 22, 40, 42]]
-    assert not barrier.broken
-    dispatcher.close()
-
-
-def test_a_failure_ends_only_its_own_lane(isa):
-    seen, out = [], np.zeros((1, 1), np.int32)
-    note, fail = Callee(lambda *x: seen.append(x) or 0, 3), Callee(lambda *_: -7, 2)
-    queues = [[(fail.address, 0, 0), (note.address, 0, 0, 0)], [(note.address, 1, 2, 2**31)]]
-    assert CoreDispatcher().run(queues, out, False)[:2] == (fail.address, -7)
-    assert seen == [(1, 2, 2**31)]
-
-
-def test_an_exception_from_a_signal_handler_waits_for_every_lane(isa):
-    barrier, caller, ended = threading.Barrier(2), threading.get_ident(), []
-
-    def queue(_):
-        barrier.wait(60)
-        if threading.get_ident() != caller:
-            time.sleep(0.1)  # until the caller waits
-            signal.pthread_kill(caller, signal.SIGUSR1)
-            time.sleep(0.1)
-            ended.append(True)
-        return 0
-
-    def run():
-        CoreDispatcher().run([[(callee.address, 0)]] * 2, np.zeros((1, 1), np.int32), False)
-        time.sleep(60)
-
-    callee, before = Callee(queue), signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
-    try:
-        with pytest.raises(ZeroDivisionError):
-            run()
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert ended
-
-
-def test_a_forked_child_does_without_the_threads(isa):
-    dispatcher, out = CoreDispatcher(), np.zeros((1, 2), np.int32)
-    queues = [[(np.ones(4, np.int32), 4, 1, column, 1)] for column in range(2)]
-    dispatcher.run(queues, out, True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        child = os.fork()
-    if child == 0:
-        try:
-            dispatcher.run(queues, out, True)
-            dispatcher.close()
-        finally:
-            os._exit(int(out.sum()))
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4

@@ -201,6 +201,16 @@ NM_INLINE uint16_t nm_to_half(float value) {
 
 NM_INLINE float nm_from_bfloat(uint16_t bits) { return nm_float((uint32_t)bits << 16); }
 
+/* Whether every scale is 0, not finite, or has an exponent (as from frexp) of -40 to 40. */
+static inline int nm_are_moderate(const nm_array *scales) {
+    int extreme = 0;
+    for (ptrdiff_t i = 0; i < scales->cols; i++) {
+        int32_t bits = nm_bits(((const float *)scales->data)[i]) & 0x7fffffff;
+        extreme |= ((bits > 0) & (bits < 86 << 23)) | ((bits >= 167 << 23) & (bits < 255 << 23));
+    }
+    return !extreme;
+}
+
 /* ---- The module ---- */
 
 /* Defines the module _c_<family>. Use it once in a family. */

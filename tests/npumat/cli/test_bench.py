@@ -16,6 +16,10 @@ def test_json_has_each_phase_and_says_emulated(capsys):
     rows = [row for series in report["series"] for row in series["rows"]]
     assert [(row["m"], row["k"]) for row in rows] == [(1, 32), (1, 64), (32, 32), (64, 64)] * 2
     assert all(row[f"{phase}_seconds"] is not None for row in rows for phase in ("pack", "run"))
+    runs = [run for run in report["cost_model"]["runs"] if run["type"] == "int8"]
+    for name, count in ("k", 5), ("m", 4), ("ac_layout", 2):
+        assert len({run[name] for run in runs}) == count
+    assert all(run["seconds"] > 0 and run["modelled_seconds"] > 30e-6 for run in runs)
 
 
 def test_text_and_plot_are_labelled(capsys, tmp_path):

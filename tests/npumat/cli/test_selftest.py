@@ -16,8 +16,17 @@ def test_sound_devices_pass_and_are_measured():
             c for c in device["checks"] if c["check"].startswith("float16 x float16 -> float32")
         )
         assert half["measured"]["subnormals"] == "kept"
+        assert half["measured"]["nan"] == half["measured"]["inf"] == "kept"
         assert half["measured"]["rounding"] == "ties to even"
         assert 0 < half["measured"]["summation_error"] < 50
+
+
+def test_a_lost_nan_is_reported_and_fails_unless_the_host_restores_it():
+    done = selftest("--device", "emu:rk3566,emu:tgl", "--json", NPUMAT_FAULTS="nan_as_zero")
+    rockchip, intel = json.loads(done.stdout)["devices"]
+    assert (rockchip["passed"], intel["passed"]) == (True, False)
+    assert rockchip["checks"][0]["measured"]["nan"] == "read as 0"
+    assert "NaN + 1, inf + 1 and 1 + 1 came out as 1.0, inf, 2.0" in done.stdout
 
 
 def test_zeros_fail_and_name_the_mode():

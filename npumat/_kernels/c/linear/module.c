@@ -191,16 +191,6 @@ static PyObject *py_quantize_rows(PyObject *self, PyObject *const *args, Py_ssiz
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-/* Whether every scale is 0, not finite, or has an exponent (as from frexp) of -40 to 40. */
-static int are_moderate(const nm_array *scales) {
-    int extreme = 0;
-    for (ptrdiff_t i = 0; i < scales->cols; i++) {
-        int32_t bits = nm_bits(((const float *)scales->data)[i]) & 0x7fffffff;
-        extreme |= ((bits > 0) & (bits < 86 << 23)) | ((bits >= 167 << 23) & (bits < 255 << 23));
-    }
-    return !extreme;
-}
-
 static PyObject *py_scale_sums(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     const char *name = first_name(args, count, 6);
     scaling s = {.integers = name && !strcmp(name, "int32")};
@@ -213,7 +203,7 @@ static PyObject *py_scale_sums(PyObject *self, PyObject *const *args, Py_ssize_t
              nm_check(&s.columns, "columns", 1, s.out.cols, 4, NM_ROWS) &&
              nm_check(&s.bias, "bias", 1, s.out.cols, 4, NM_ROWS);
     nm_task task = best_kernels()->scale_sums;
-    int moderate = ok && are_moderate(&s.rows) && are_moderate(&s.columns);
+    int moderate = ok && nm_are_moderate(&s.rows) && nm_are_moderate(&s.columns);
     ptrdiff_t m = s.out.rows, n = s.out.cols;
     if (moderate) WITHOUT_GIL(m * n, nm_parallel_for(m, nm_grain(n), task, &s))
     nm_release(&s.sums), nm_release(&s.rows), nm_release(&s.columns);

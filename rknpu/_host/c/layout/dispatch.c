@@ -1,41 +1,56 @@
-/* Runs queues of blocking C calls at once. rknpu/_host/dispatch.py describes the steps.
+/* Runs a program's queues at once. rknpu/_host/dispatch.py describes them.
  *
- * These threads sleep in the NPU's driver, so their number follows its cores and not the CPU's:
- * that is why they are not the pool's. */
-#include "layout.h"
+ * A job has three steps: pack A, make the calls, unpack C. Any thread takes any step that is
+ * ready, so one thread can do them all. These threads sleep in the NPU's driver, so their number
+ * follows its cores and not the CPU's: that is why they are not the pool's. */
+#include "program.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_QUEUES = 8, MAX_ARGUMENTS = 3 };
+/* In the order in which they are preferred: the NPU should never wait. */
+enum { CALLS, PACK, UNPACK, STEPS };
+enum { MAX_THREADS = MAX_QUEUES * MAX_SLOTS, LOCK_TRIES = 100 };
+static const double WATCH_SECONDS = 50e-6;
 static const char CAPSULE[] = "rknpu.dispatcher";
 
+/* How far one queue has come. A step's own fields belong to the thread that is busy with it. */
 typedef struct {
-    uintptr_t function; /* 0 to unpack */
-    int count;
-    uintptr_t arguments[MAX_ARGUMENTS];
-    unpacking job;
-} step;
+    const queue *queue;
+    ptrdiff_t done[STEPS];
+    int busy[STEPS], stopped;
+    double seconds[STEPS];
+    uintptr_t failed;
+    int status, non_finite;
+    ptrdiff_t flushed;
+    char *aside;
+} progress;
 
 typedef struct {
-    step *steps;
-    Py_ssize_t count;
-    uintptr_t failed;
-    int status;
-    double seconds;
-} queue;
+    nm_array a, out, rows, columns, bias;
+    int scaled;
+    progress queues[MAX_QUEUES];
+    int count, slots;
+} product;
 
 typedef struct {
     pthread_mutex_t lock;
-    pthread_cond_t work, done;
-    pthread_t threads[MAX_QUEUES];
+    pthread_cond_t worker_wakes, caller_wakes;
+    pthread_t threads[MAX_THREADS];
     int started, stopping;
     pid_t pid;
-    queue *queues;
-    int count, taken, finished;
+    product *product; /* NULL between calls */
+    int wanted;       /* the most threads that it should have, the caller included */
+    int busy;         /* threads inside a step */
+    int awake;        /* workers that are not asleep, or have been told to wake */
+    int wakes;        /* how many have been told, and are still asleep */
+    _Atomic int caller_sleeps;
 } dispatcher;
+
+/* ---- Steps ---- */
 
 static double now(void) {
     struct timespec time;
@@ -43,158 +58,287 @@ static double now(void) {
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-static int call(const step *s) {
-    const uintptr_t *x = s->arguments;
-    if (s->count == 1) return ((int (*)(uintptr_t))s->function)(x[0]);
-    if (s->count == 2) return ((int (*)(uintptr_t, uintptr_t))s->function)(x[0], x[1]);
-    return ((int (*)(uintptr_t, uintptr_t, uintptr_t))s->function)(x[0], x[1], x[2]);
+static int invoke(const call *c) {
+    const uintptr_t *x = c->arguments;
+    if (c->count == 1) return ((int (*)(uintptr_t))c->function)(x[0]);
+    if (c->count == 2) return ((int (*)(uintptr_t, uintptr_t))c->function)(x[0], x[1]);
+    return ((int (*)(uintptr_t, uintptr_t, uintptr_t))c->function)(x[0], x[1], x[2]);
 }
 
-static void run_queue(queue *l) {
-    for (const step *s = l->steps; s < l->steps + l->count && !l->status; s++)
-        if (s->function) {
-            l->status = call(s);
-            l->failed = s->function;
-        } else {
-            double start = now();
-            unpack(&s->job);
-            l->seconds += now() - start;
-        }
-}
-
-/* Called and left with the lock held. */
-static void take_queues(dispatcher *c) {
-    while (c->taken < c->count) {
-        queue *mine = c->queues + c->taken++;
-        pthread_mutex_unlock(&c->lock);
-        run_queue(mine);
-        pthread_mutex_lock(&c->lock);
-        if (++c->finished == c->count) pthread_cond_signal(&c->done);
+static void make_calls(progress *q, const job *j) {
+    for (const call *c = j->calls; c < j->calls + j->count && !q->status; c++) {
+        if (c->memo && *c->memo == c->arguments[1]) continue;
+        q->status = invoke(c);
+        q->failed = c->function;
+        q->flushed += c->flushes;
+        if (c->memo) *c->memo = q->status ? 0 : c->arguments[1];
     }
 }
 
+static char *corner(const nm_array *x, const job *j, ptrdiff_t column) {
+    return x->data + j->matrix * x->matrix_stride + j->top * x->row_stride + column * x->itemsize;
+}
+
+static unpacking into_result(const product *p, const job *j) {
+    unpacking c = j->c;
+    c.out = corner(&p->out, j, j->column), c.row_stride = p->out.row_stride;
+    c.rows = j->rows, c.cols = NM_MIN(c.n, p->out.cols - j->column);
+    return c;
+}
+
+static void scale_tile(const product *p, const job *j) {
+    const float *rows = (float *)p->rows.data, *columns = (float *)p->columns.data;
+    const float *bias = (float *)p->bias.data;
+    unpacking c = into_result(p, j);
+    scale(&c, rows ? rows + j->top : NULL, columns ? columns + j->column : NULL,
+          bias ? bias + j->column : NULL);
+}
+
+static void take_step(const product *p, progress *q, int step, const job *j) {
+    double start = now();
+    if (step == CALLS) {
+        make_calls(q, j);
+    } else if (step == PACK) {
+        nm_array tile = p->a;
+        tile.data = corner(&p->a, j, j->start);
+        tile.rows = j->rows, tile.cols = NM_MIN(j->a.k, p->a.cols - j->start);
+        q->non_finite |= pack_a(&tile, &j->a);
+    } else {
+        unpacking c = into_result(p, j);
+        if (j->aside) c.out = q->aside, c.row_stride = 4 * c.n, c.cols = c.n;
+        unpack(&c);
+        if (p->scaled && j->last && !j->aside) scale_tile(p, j);
+    }
+    q->seconds[step] += now() - start;
+}
+
+/* With one slot there is nothing to overlap. */
+static void take_all_steps(const product *p, progress *q) {
+    for (const job *j = q->queue->jobs; j < q->queue->jobs + q->queue->count && !q->status; j++) {
+        take_step(p, q, PACK, j);
+        take_step(p, q, CALLS, j);
+        if (!q->status) take_step(p, q, UNPACK, j);
+    }
+}
+
+static void add_aside(const product *p, progress *q) {
+    unpacking c = into_result(p, q->queue->jobs);
+    double start = now();
+    c.c = q->aside, c.group = c.n, c.itemsize = 4, c.add = 1;
+    unpack(&c);
+    for (const job *j = q->queue->jobs; j < q->queue->jobs + q->queue->count && j->aside; j++)
+        if (p->scaled && j->last) scale_tile(p, j);
+    q->seconds[UNPACK] += now() - start;
+}
+
+/* A slot's A is free once its calls have ended, and its C once that is unpacked. */
+static int is_ready(const product *p, const progress *q, int step) {
+    ptrdiff_t next = q->done[step];
+    if (q->stopped || q->busy[step] || next == q->queue->count) return 0;
+    if (step == PACK) return next < q->done[CALLS] + p->slots;
+    if (step == UNPACK) return next < q->done[CALLS];
+    return next < q->done[PACK] && next < q->done[UNPACK] + p->slots;
+}
+
+static int ready_step(const product *p, const progress *q) {
+    int step = 0;
+    while (step < STEPS && !is_ready(p, q, step)) step++;
+    return step;
+}
+
+/* A queue with a step that is ready: `last`, or else one that no thread attends, or else any. */
+static progress *choose_queue(product *p, progress *last) {
+    progress *found = NULL;
+    if (last && ready_step(p, last) < STEPS) return last;
+    for (progress *q = p->queues; q < p->queues + p->count; q++)
+        if (ready_step(p, q) < STEPS) {
+            if (!(q->busy[CALLS] || q->busy[PACK] || q->busy[UNPACK])) return q;
+            found = q;
+        }
+    return found;
+}
+
+/* ---- Threads ---- */
+
+/* The lock is held only for moments, and sleeping on it would cost far more. */
+static void lock(dispatcher *d) {
+    for (int tries = 0; tries < LOCK_TRIES; tries++)
+        if (!pthread_mutex_trylock(&d->lock)) return;
+    pthread_mutex_lock(&d->lock);
+}
+
+/* Unlocks, and wakes a thread for each other queue that has a step ready. */
+static void unlock_and_share(dispatcher *d) {
+    const product *p = d->product;
+    int ready = 0, wakes = 0;
+    for (int i = 0; i < p->count; i++) ready += ready_step(p, p->queues + i) < STEPS;
+    ready -= d->awake + !d->caller_sleeps - d->busy; /* those threads are on their way */
+    int caller = ready > 0 && d->caller_sleeps;
+    if (caller) d->caller_sleeps = 0;
+    ready -= caller;
+    for (; wakes < ready && d->awake < NM_MIN(d->started, d->wanted - 1); wakes++) d->awake++;
+    d->wakes += wakes;
+    int all = wakes && d->awake == d->started;
+    pthread_mutex_unlock(&d->lock);
+    if (caller) pthread_cond_signal(&d->caller_wakes);
+    if (all) pthread_cond_broadcast(&d->worker_wakes);
+    while (!all && wakes--) pthread_cond_signal(&d->worker_wakes);
+}
+
+/* Called and left with the lock held. Returns when no step is ready. */
+static void take_steps(dispatcher *d) {
+    product *p = d->product;
+    for (progress *q = NULL; p && (q = choose_queue(p, q));) {
+        int step = ready_step(p, q);
+        q->busy[step] = 1, d->busy++;
+        unlock_and_share(d);
+        if (p->slots > 1)
+            take_step(p, q, step, q->queue->jobs + q->done[step]);
+        else
+            take_all_steps(p, q);
+        lock(d);
+        q->busy[step] = 0, d->busy--, q->done[step]++;
+        if (p->slots == 1 || (step == CALLS && q->status)) q->stopped = 1;
+    }
+}
+
+/* Cores end at about the same time, and waking takes as long as a small run. So the caller first
+ * watches for a moment. */
+static void wait_for_workers(dispatcher *d) {
+    d->caller_sleeps = 1;
+    pthread_mutex_unlock(&d->lock);
+    for (double end = now() + WATCH_SECONDS; d->caller_sleeps && now() < end;) sched_yield();
+    lock(d);
+    while (d->caller_sleeps) pthread_cond_wait(&d->caller_wakes, &d->lock);
+}
+
 static void *work(void *context) {
-    dispatcher *c = context;
-    pthread_mutex_lock(&c->lock);
-    for (take_queues(c); !c->stopping; take_queues(c)) pthread_cond_wait(&c->work, &c->lock);
-    pthread_mutex_unlock(&c->lock);
+    dispatcher *d = context;
+    pthread_mutex_lock(&d->lock);
+    while (!d->stopping) {
+        if (!d->wakes) {
+            pthread_cond_wait(&d->worker_wakes, &d->lock);
+            continue;
+        }
+        d->wakes--;
+        take_steps(d);
+        d->awake--;
+        if (!d->busy && d->caller_sleeps) {
+            d->caller_sleeps = 0;
+            pthread_cond_signal(&d->caller_wakes);
+        }
+    }
+    pthread_mutex_unlock(&d->lock);
     return NULL;
 }
 
 /* Workers leave asynchronous signals to Python's threads, so that none interrupts a run. */
-static void start_workers(dispatcher *c, int wanted) {
+static void start_workers(dispatcher *d, int wanted) {
     sigset_t blocked, before;
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_BLOCK, &blocked, &before);
-    while (c->started < wanted && !pthread_create(c->threads + c->started, NULL, work, c))
-        c->started++;
+    while (d->started < wanted && !pthread_create(d->threads + d->started, NULL, work, d))
+        d->started++;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void run_queues(dispatcher *c, queue *queues, int count) {
-    if (count < 2 || c->pid != getpid()) {
-        for (int i = 0; i < count; i++) run_queue(queues + i);
-        return;
-    }
-    if (c->started < count - 1) start_workers(c, count - 1);
-    pthread_mutex_lock(&c->lock);
-    c->queues = queues, c->count = count, c->taken = 1, c->finished = 0;
-    pthread_mutex_unlock(&c->lock);
-    pthread_cond_broadcast(&c->work);
-    run_queue(queues);
-    pthread_mutex_lock(&c->lock);
-    c->finished++;
-    take_queues(c);
-    while (c->finished < count) pthread_cond_wait(&c->done, &c->lock);
-    pthread_mutex_unlock(&c->lock);
+static dispatcher new_dispatcher(void) {
+    return (dispatcher){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
+                        PTHREAD_COND_INITIALIZER, .pid = getpid()};
+}
+
+static void multiply(dispatcher *d, product *p, int threads) {
+    lock(d);
+    if (d->started < threads - 1) start_workers(d, threads - 1);
+    d->product = p, d->wanted = threads;
+    for (take_steps(d); d->busy; take_steps(d)) wait_for_workers(d);
+    d->product = NULL;
+    pthread_mutex_unlock(&d->lock);
+    for (progress *q = p->queues; q < p->queues + p->count; q++)
+        if (q->aside && !q->status) add_aside(p, q);
 }
 
 static void destroy(PyObject *capsule) {
-    dispatcher *c = PyCapsule_GetPointer(capsule, CAPSULE);
-    if (c->pid == getpid()) { /* a forked child has none of the threads */
-        pthread_mutex_lock(&c->lock);
-        c->stopping = 1;
-        pthread_cond_broadcast(&c->work);
-        pthread_mutex_unlock(&c->lock);
-        for (int i = 0; i < c->started; i++) pthread_join(c->threads[i], NULL);
+    dispatcher *d = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (d->pid == getpid()) { /* a forked child has none of the threads */
+        pthread_mutex_lock(&d->lock);
+        d->stopping = 1;
+        pthread_cond_broadcast(&d->worker_wakes);
+        pthread_mutex_unlock(&d->lock);
+        for (int i = 0; i < d->started; i++) pthread_join(d->threads[i], NULL);
     }
-    free(c);
+    free(d);
 }
 
 PyObject *py_dispatcher(PyObject *self, PyObject *args) {
-    dispatcher *c = malloc(sizeof *c);
-    if (!c) return PyErr_NoMemory();
-    *c = (dispatcher){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER,
-                .pid = getpid()};
-    PyObject *capsule = PyCapsule_New(c, CAPSULE, destroy);
-    if (!capsule) free(c);
+    dispatcher *d = malloc(sizeof *d);
+    if (!d) return PyErr_NoMemory();
+    *d = new_dispatcher();
+    PyObject *capsule = PyCapsule_New(d, CAPSULE, destroy);
+    if (!capsule) free(d);
     return capsule;
 }
 
-/* ---- Reading the steps. The caller's lists keep each `c` alive until the run ends. ---- */
+/* ---- A product ---- */
 
-static int read_step(step *s, PyObject *tuple, const nm_array *out, int add, int is_float) {
-    if (!require(PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) > 1, "a step must be a tuple"))
-        return 0;
-    if (!PyLong_Check(PyTuple_GET_ITEM(tuple, 0))) {
-        nm_array c = {0};
-        ptrdiff_t group, m, column, width;
-        int valid = PyArg_ParseTuple(tuple, "O&nnnn", nm_input, &c, &group, &m, &column, &width) &&
-                    plan_unpacking(&s->job, &c, group, m, out, column, width, add, is_float);
-        nm_release(&c);
-        return valid;
+static int begin(product *p, const program *source) {
+    p->slots = source->slots;
+    for (; p->count < source->count; p->count++) {
+        progress *q = p->queues + p->count;
+        const job *first = (q->queue = source->queues + p->count)->jobs;
+        if (first->aside && !(q->aside = PyMem_Malloc(4 * first->rows * first->c.n)))
+            return PyErr_NoMemory() != NULL;
     }
-    if (!require(PyTuple_GET_SIZE(tuple) <= 1 + MAX_ARGUMENTS, "a call has too many arguments"))
-        return 0;
-    s->count = PyTuple_GET_SIZE(tuple) - 1;
-    for (int i = 0; i <= s->count; i++) {
-        *(i ? s->arguments + i - 1 : &s->function) = PyLong_AsSize_t(PyTuple_GET_ITEM(tuple, i));
-        if (PyErr_Occurred()) return 0;
-    }
-    return require(s->function != 0, "a call has no function");
-}
-
-static int read_queue(queue *l, PyObject *list, const nm_array *out, int add, int is_float) {
-    if (!require(PyList_Check(list), "a queue must be a list")) return 0;
-    l->count = PyList_GET_SIZE(list);
-    if (!(l->steps = PyMem_Calloc(l->count, sizeof(step)))) return PyErr_NoMemory() != NULL;
-    for (Py_ssize_t i = 0; i < l->count; i++)
-        if (!read_step(l->steps + i, PyList_GET_ITEM(list, i), out, add, is_float)) return 0;
     return 1;
 }
 
-static PyObject *outcome(const queue *queues, int count) {
-    queue worst = {0};
-    for (const queue *l = queues; l < queues + count; l++) {
-        if (l->status) worst.failed = l->failed, worst.status = l->status;
-        worst.seconds = NM_MAX(worst.seconds, l->seconds);
+static PyObject *outcome(const product *p) {
+    progress all = {0};
+    for (const progress *q = p->queues; q < p->queues + p->count; q++) {
+        if (q->status) all.failed = q->failed, all.status = q->status;
+        all.non_finite |= q->non_finite, all.flushed += q->flushed;
+        for (int i = 0; i < STEPS; i++) all.seconds[i] = NM_MAX(all.seconds[i], q->seconds[i]);
     }
-    return Py_BuildValue("Kid", (unsigned long long)worst.failed, worst.status, worst.seconds);
+    return Py_BuildValue("KiOnddd", (unsigned long long)all.failed, all.status,
+                         all.non_finite ? Py_True : Py_False, all.flushed, all.seconds[PACK],
+                         all.seconds[CALLS], all.seconds[UNPACK]);
 }
 
-PyObject *py_run(PyObject *self, PyObject *args) {
-    PyObject *capsule, *lists, *result = NULL;
-    nm_array out = {0};
-    queue queues[MAX_QUEUES] = {{0}};
-    int add, is_float;
-    dispatcher *c;
-    if (PyArg_ParseTuple(args, "OO!O&pp", &capsule, &PyList_Type, &lists, nm_output, &out, &add,
-                         &is_float) &&
-        (c = PyCapsule_GetPointer(capsule, CAPSULE)) &&
-        require(PyList_GET_SIZE(lists) <= MAX_QUEUES, "there are too many queues")) {
-        int count = PyList_GET_SIZE(lists), i = 0;
-        while (i < count && read_queue(queues + i, PyList_GET_ITEM(lists, i), &out, add, is_float))
-            i++;
-        if (i == count) {
-            Py_BEGIN_ALLOW_THREADS
-            run_queues(c, queues, count);
-            Py_END_ALLOW_THREADS
-            result = outcome(queues, count);
-        }
-    }
-    for (int i = 0; i < MAX_QUEUES; i++) PyMem_Free(queues[i].steps);
-    nm_release(&out);
+static int read_scales(product *p, PyObject *const *args) {
+    p->scaled = 1;
+    return nm_optional(args[0], &p->rows) && nm_optional(args[1], &p->columns) &&
+           nm_optional(args[2], &p->bias) && require(p->a.matrices == 1, "a batch has no scales") &&
+           nm_check(&p->rows, "rows", 1, p->out.rows, 4, NM_ROWS) &&
+           nm_check(&p->columns, "columns", 1, p->out.cols, 4, NM_ROWS) &&
+           nm_check(&p->bias, "bias", 1, p->out.cols, 4, NM_ROWS);
+}
+
+static PyObject *run(dispatcher *d, product *p) {
+    dispatcher alone = new_dispatcher();
+    int forked = alone.pid != d->pid;
+    Py_BEGIN_ALLOW_THREADS
+    multiply(forked ? &alone : d, p, forked ? 1 : p->count * p->slots);
+    Py_END_ALLOW_THREADS
+    return outcome(p);
+}
+
+/* (dispatcher, program, a, out[, rows, columns, bias]) -> the outcome, or None if it declines. */
+PyObject *py_run(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    PyObject *result = NULL;
+    product p = {0};
+    const program *source;
+    dispatcher *d;
+    if (require(count == 4 || count == 7, "wrong number of arguments") &&
+        (d = PyCapsule_GetPointer(args[0], CAPSULE)) &&
+        nm_acquire(args[2], &p.a, PyBUF_STRIDES, 3) &&
+        nm_acquire(args[3], &p.out, PyBUF_STRIDED, 3) &&
+        (source = program_for(args[1], &p.a, &p.out)) &&
+        (count == 4 || read_scales(&p, args + 4)) && begin(&p, source))
+        result = nm_are_moderate(&p.rows) ? run(d, &p) : Py_NewRef(Py_None);
+    for (int i = 0; i < MAX_QUEUES; i++) PyMem_Free(p.queues[i].aside);
+    nm_release(&p.a), nm_release(&p.out);
+    nm_release(&p.rows), nm_release(&p.columns), nm_release(&p.bias);
     return result;
 }

@@ -7,23 +7,37 @@
 /* Moves the corner of a C buffer into the rows of a result. */
 typedef struct {
     const char *c;
-    ptrdiff_t group, m, itemsize;
+    ptrdiff_t group, m, n, itemsize;
     char *out;
     ptrdiff_t rows, cols, row_stride;
     int add, is_float;
 } unpacking;
 
-/* Fills `job` for columns `column` to `column + width` of `out`, or sets a ValueError. */
-NM_HIDDEN int plan_unpacking(unpacking *job, const nm_array *c, ptrdiff_t group, ptrdiff_t m,
-                             const nm_array *out, ptrdiff_t column, ptrdiff_t width, int add,
-                             int is_float);
+/* An A buffer of `m` rows and `k` columns. */
+typedef struct {
+    char *out;
+    ptrdiff_t m, k, group, itemsize;
+    int nibbles;
+} a_buffer;
+
+/* Each completes the description of a buffer from its array, or sets a ValueError. */
+NM_HIDDEN int describe_a(a_buffer *buffer, const nm_array *out);
+NM_HIDDEN int describe_c(unpacking *job, const nm_array *c);
+
+/* Returns whether `a` is float16 with NaN or inf. */
+NM_HIDDEN int pack_a(const nm_array *a, const a_buffer *buffer);
 NM_HIDDEN void unpack(const unpacking *job);
+/* Turns the sums in the job's part of the result into float32 sums * rows * columns + bias.
+ * Each of those may be NULL. */
+NM_HIDDEN void scale(const unpacking *job, const float *rows, const float *columns,
+                     const float *bias);
 
 NM_HIDDEN PyObject *py_pack_a(PyObject *self, PyObject *args);
 NM_HIDDEN PyObject *py_pack_b(PyObject *self, PyObject *args);
 NM_HIDDEN PyObject *py_unpack_c(PyObject *self, PyObject *args);
+NM_HIDDEN PyObject *py_compile(PyObject *self, PyObject *args);
 NM_HIDDEN PyObject *py_dispatcher(PyObject *self, PyObject *args);
-NM_HIDDEN PyObject *py_run(PyObject *self, PyObject *args);
+NM_HIDDEN PyObject *py_run(PyObject *self, PyObject *const *args, Py_ssize_t count);
 
 static inline int require(int holds, const char *message) {
     if (!holds) PyErr_SetString(PyExc_ValueError, message);
@@ -40,6 +54,17 @@ static inline int holds_exactly(const nm_array *out, ptrdiff_t rows, ptrdiff_t c
                        !__builtin_mul_overflow(bytes, itemsize, &bytes) &&
                        bytes >> nibbles == out->cols,
                    "out has the wrong size");
+}
+
+/* Whether some float16 has every bit of its exponent set: adding 1 to that carries into the sign. */
+NM_INLINE int has_non_finite(const char *halves, ptrdiff_t bytes) {
+    uint16_t carries = 0;
+    for (ptrdiff_t i = 0; i < bytes; i += 2) {
+        uint16_t half;
+        memcpy(&half, halves + i, 2);
+        carries |= (uint16_t)((half & 0x7c00) + 0x400);
+    }
+    return carries >> 15;
 }
 
 /* 32 values to 16 bytes. */

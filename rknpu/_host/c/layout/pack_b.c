@@ -1,5 +1,4 @@
-/* Packs B. The destination may be non-cacheable memory, where reads are slow and memset or an
- * unaligned store is a bus error. So it gets only whole vectors; edges are padded on the stack. */
+/* Packs B. The destination gets only whole vectors; edges are padded on the stack. */
 #include "layout.h"
 
 enum {
@@ -16,6 +15,7 @@ typedef struct {
     ptrdiff_t k, n, tile_n, tile_k;
     int nibbles;
     int streams; /* whether to write past the caches, where the CPU can */
+    _Atomic int non_finite;
 } packing;
 
 static char *place(const packing *job, ptrdiff_t row, ptrdiff_t column) {
@@ -137,7 +137,7 @@ static void transpose_simd(char *to, const char *from, int rows, int width, int 
 
 /* ---- From [K,N]: an item is one row of tiles ---- */
 
-static void pack_panel(const packing *job, ptrdiff_t row, ptrdiff_t column, ptrdiff_t columns) {
+static void pack_panel(packing *job, ptrdiff_t row, ptrdiff_t column, ptrdiff_t columns) {
     _Alignas(64) char staged[TILE_K * PANEL], tile[2 * TILE_K * MAX_TILE_N];
     const nm_array *b = job->b;
     ptrdiff_t size = b->itemsize, width = columns * size, tile_width = job->tile_n * size;
@@ -148,6 +148,7 @@ static void pack_panel(const packing *job, ptrdiff_t row, ptrdiff_t column, ptrd
                       column * size * job->tile_k + i * width, width);
         if (copied) memcpy(staged + i * PANEL, (char *)nm_row(b, row + i) + column * size, copied);
         if (copied < width) memset(staged + i * PANEL + copied, 0, width - copied);
+        if (size == 2 && has_non_finite(staged + i * PANEL, width)) job->non_finite = 1;
     }
     int simd = nm_has(1) && tile_width >= 16, direct = simd && !job->nibbles;
     int stream = direct && job->streams;
@@ -161,7 +162,7 @@ static void pack_panel(const packing *job, ptrdiff_t row, ptrdiff_t column, ptrd
 }
 
 static void pack_rows(void *context, ptrdiff_t begin, ptrdiff_t end) {
-    const packing *job = context;
+    packing *job = context;
     ptrdiff_t panel = PANEL / job->b->itemsize;
     for (ptrdiff_t tile = begin; tile < end; tile++)
         for (ptrdiff_t column = 0; column < job->n; column += panel)
@@ -184,7 +185,7 @@ NM_INLINE void deal(char *to, ptrdiff_t pitch, const char *from, ptrdiff_t prese
     }
 }
 
-static void pack_strip(const packing *job, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t column) {
+static void pack_strip(packing *job, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t column) {
     _Alignas(64) char tiles[MAX_TILE_N * STRIP];
     const nm_array *b = job->b;
     ptrdiff_t size = b->itemsize, piece = job->tile_k * size, pitch = piece * job->tile_n;
@@ -202,11 +203,12 @@ static void pack_strip(const packing *job, ptrdiff_t row, ptrdiff_t rows, ptrdif
         else
             deal(built + i * 64, pitch, from, inside * present, count, 64);
     }
+    if (size == 2 && has_non_finite(built, count * pitch)) job->non_finite = 1;
     if (built == tiles) emit(job, to, tiles, count * pitch);
 }
 
 static void pack_columns(void *context, ptrdiff_t begin, ptrdiff_t end) {
-    const packing *job = context;
+    packing *job = context;
     ptrdiff_t step = STRIP / job->b->itemsize;
     for (ptrdiff_t tile = begin; tile < end; tile++)
         for (ptrdiff_t row = 0; row < job->k; row += step)
@@ -241,7 +243,7 @@ PyObject *py_pack_b(PyObject *self, PyObject *args) {
         else
             nm_parallel_for(job.n / job.tile_n, nm_grain(job.tile_n * job.k), pack_columns, &job);
         Py_END_ALLOW_THREADS
-        result = Py_NewRef(Py_None);
+        result = PyBool_FromLong(job.non_finite);
     }
     nm_release(&b);
     nm_release(&out);

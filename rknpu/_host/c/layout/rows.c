@@ -82,8 +82,10 @@ static void pack_ragged(char *to, const nm_array *a, ptrdiff_t start, ptrdiff_t 
     }
 }
 
-static void pack_a(const nm_array *a, char *out, ptrdiff_t m, ptrdiff_t k, ptrdiff_t group,
-                   int nibbles) {
+int pack_a(const nm_array *a, const a_buffer *buffer) {
+    char *out = buffer->out;
+    const ptrdiff_t m = buffer->m, k = buffer->k, group = buffer->group;
+    const int nibbles = buffer->nibbles;
     ptrdiff_t bytes = group * a->itemsize, stored = bytes >> nibbles, whole = a->cols / group;
     ptrdiff_t ragged = a->cols % group * a->itemsize;
     grid g = {a->rows, whole, stored, m * stored, a->row_stride, bytes};
@@ -95,25 +97,35 @@ static void pack_a(const nm_array *a, char *out, ptrdiff_t m, ptrdiff_t k, ptrdi
         ptrdiff_t filled = i < whole + (ragged > 0) ? a->rows : 0;
         if (filled < m) memset(out + (i * m + filled) * stored, 0, (m - filled) * stored);
     }
+    return a->itemsize == 2 && has_non_finite(out, 2 * m * k);
+}
+
+int describe_a(a_buffer *buffer, const nm_array *out) {
+    ptrdiff_t k = buffer->k, group = buffer->group;
+    buffer->out = out->data;
+    return holds_exactly(out, buffer->m, k, buffer->itemsize, buffer->nibbles) &&
+           require(buffer->m >= 0 && group > 0 && k % group == 0,
+                   "m and k must be whole groups that cover a") &&
+           require(!buffer->nibbles || group == 32 || (group == k && k % 32 == 0),
+                   "the group is unsupported");
 }
 
 PyObject *py_pack_a(PyObject *self, PyObject *args) {
     nm_array a = {0}, out = {0};
-    ptrdiff_t m, k, group;
-    int nibbles;
+    a_buffer buffer;
     PyObject *result = NULL;
-    if (PyArg_ParseTuple(args, "O&O&nnnp", nm_input, &a, nm_output, &out, &m, &k, &group,
-                         &nibbles) &&
-        require(a.col_stride == a.itemsize, "a is not contiguous") &&
-        holds_exactly(&out, m, k, a.itemsize, nibbles) &&
-        require(m >= a.rows && k >= a.cols && group > 0 && k % group == 0,
-                "m and k must be whole groups that cover a") &&
-        require(!nibbles || group == 32 || (group == k && k % 32 == 0),
-                "the group is unsupported")) {
+    int parsed = PyArg_ParseTuple(args, "O&O&nnnp", nm_input, &a, nm_output, &out, &buffer.m,
+                                  &buffer.k, &buffer.group, &buffer.nibbles);
+    buffer.itemsize = a.itemsize;
+    if (parsed && require(a.col_stride == a.itemsize, "a is not contiguous") &&
+        describe_a(&buffer, &out) &&
+        require(buffer.m >= a.rows && buffer.k >= a.cols,
+                "m and k must be whole groups that cover a")) {
+        int non_finite;
         Py_BEGIN_ALLOW_THREADS
-        pack_a(&a, out.data, m, k, group, nibbles);
+        non_finite = pack_a(&a, &buffer);
         Py_END_ALLOW_THREADS
-        result = Py_NewRef(Py_None);
+        result = PyBool_FromLong(non_finite);
     }
     nm_release(&a);
     nm_release(&out);
@@ -122,17 +134,12 @@ PyObject *py_pack_a(PyObject *self, PyObject *args) {
 
 /* ---- C ---- */
 
-int plan_unpacking(unpacking *job, const nm_array *c, ptrdiff_t group, ptrdiff_t m,
-                   const nm_array *out, ptrdiff_t column, ptrdiff_t width, int add, int is_float) {
-    if (!(nm_check(c, "c", 1, -1, c->itemsize == 2 && !is_float ? 2 : 4, NM_DENSE) &&
-          nm_check(out, "out", -1, -1, 4, NM_ROWS) &&
-          require(column >= 0 && width >= 0 && width <= out->cols - column,
-                  "the columns are outside out") &&
-          require(group > 0 && m > 0 && out->rows <= m && width <= c->cols / m / group * group,
-                  "c is smaller than out")))
+int describe_c(unpacking *job, const nm_array *c) {
+    if (!(nm_check(c, "c", 1, -1, c->itemsize == 2 && !job->is_float ? 2 : 4, NM_DENSE) &&
+          require(job->group > 0 && job->m > 0, "c is smaller than out")))
         return 0;
-    *job = (unpacking){c->data,   group, m,  c->itemsize, out->data + 4 * column, out->rows,
-                       width, out->row_stride, add, is_float};
+    job->c = c->data, job->itemsize = c->itemsize;
+    job->n = c->cols / job->m / job->group * job->group;
     return 1;
 }
 
@@ -149,15 +156,49 @@ void unpack(const unpacking *job) {
              job->cols % job->group * job->itemsize, operation);
 }
 
+NM_INLINE void scale_row(char *restrict sums, ptrdiff_t count, int is_float, float factor,
+                         const float *restrict columns, const float *restrict bias) {
+    for (ptrdiff_t i = 0; i < count; i++) {
+        int32_t word;
+        memcpy(&word, sums + 4 * i, 4);
+        float x = (is_float ? nm_float(word) : (float)word) * factor;
+        if (columns) x *= columns[i];
+        if (bias) x += bias[i];
+        memcpy(sums + 4 * i, &x, 4);
+    }
+}
+
+NM_INLINE void scale_rows(const unpacking *job, const float *rows, const float *columns,
+                          const float *bias) {
+    for (ptrdiff_t i = 0; i < job->rows; i++)
+        scale_row(job->out + i * job->row_stride, job->cols, job->is_float, rows ? rows[i] : 1,
+                  columns, bias);
+}
+
+#if NM_X86
+NM_TARGET_AVX2 static void scale_avx2(const unpacking *job, const float *rows,
+                                      const float *columns, const float *bias) {
+    scale_rows(job, rows, columns, bias);
+}
+#endif
+
+void scale(const unpacking *job, const float *rows, const float *columns, const float *bias) {
+#if NM_X86
+    if (nm_has(NM_AVX2)) return scale_avx2(job, rows, columns, bias);
+#endif
+    scale_rows(job, rows, columns, bias);
+}
+
 PyObject *py_unpack_c(PyObject *self, PyObject *args) {
     nm_array c = {0}, out = {0};
-    ptrdiff_t group, m;
-    int add, is_float;
     unpacking job;
     PyObject *result = NULL;
-    if (PyArg_ParseTuple(args, "O&nnO&pp", nm_input, &c, &group, &m, nm_output, &out, &add,
-                         &is_float) &&
-        plan_unpacking(&job, &c, group, m, &out, 0, out.cols, add, is_float)) {
+    if (PyArg_ParseTuple(args, "O&nnO&pp", nm_input, &c, &job.group, &job.m, nm_output, &out,
+                         &job.add, &job.is_float) &&
+        describe_c(&job, &c) && nm_check(&out, "out", -1, -1, 4, NM_ROWS) &&
+        require(out.rows <= job.m && out.cols <= job.n, "c is smaller than out")) {
+        job.out = out.data, job.row_stride = out.row_stride;
+        job.rows = out.rows, job.cols = out.cols;
         Py_BEGIN_ALLOW_THREADS
         unpack(&job);
         Py_END_ALLOW_THREADS
