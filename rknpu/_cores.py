@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -55,14 +56,15 @@ def working_cores(npu: Connection, named: tuple[int, ...] | None) -> tuple[int, 
 
 def _failure_on(npu: Connection, core: int) -> DeviceError | None:
     _, k, n = _TRIAL
-    with Context(npu, Info(2, (_TRIAL,))) as context:
-        context.write("A", np.zeros((1, k), np.int8))
-        context.write("B", np.zeros((k, n), np.int8))
-        try:
+    try:
+        with Context(npu, Info(2, (_TRIAL,))) as context:
+            context.write("A", np.zeros((1, k), np.int8))
+            context.write("B", np.zeros((k, n), np.int8))
             context.set_core_mask(1 << core)
             context.run()
-        except DeviceError as error:
-            if error.function not in _CORE_CALLS:
-                raise
-            return DeviceError(error.function, error.code)  # without the traceback's handles
+    except DeviceError as error:
+        traceback.clear_frames(error.__traceback__)  # their buffers would stay allocated
+        if error.function not in _CORE_CALLS:
+            raise
+        return error
     return None

@@ -43,12 +43,16 @@ def spare_fds() -> int:
     return limit - limit // 8 - used
 
 
-def spare_memory() -> int:
-    """How many more bytes may be pinned, leaving an eighth of the RAM, or 512 MiB, to the rest."""
+def spare_memory(held: int) -> int:
+    """How many more bytes may be pinned, by a device that has `held` already.
+
+    It leaves an eighth of the RAM, or 512 MiB, to the rest. But small products always get theirs.
+    """
     kib = dict(re.findall(r"^(\w+): +(\d+) kB", _read("proc/meminfo"), re.M))
     if "MemAvailable" not in kib:
         return sys.maxsize
-    return 1024 * int(kib["MemAvailable"]) - min(1024 * int(kib["MemTotal"]) // 8, 512 << 20)
+    available, total = (1024 * int(kib[name]) for name in ("MemAvailable", "MemTotal"))
+    return max(available - min(total // 8, 512 << 20), min(available // 4, (64 << 20) - held))
 
 
 @contextmanager

@@ -27,6 +27,8 @@ def garbage_reason(mode: Mode, shape: Shape) -> str | None:
         return f"groups of {mode.group_size} fill no whole tiles of B"
     if chip == "rk3576" and mode.native_ac and m >= 16384:
         return "native A and C with M >= 16384 overflow a register"
+    if chip == "rk3588" and mode.version.number < (2, 0) and mode.native_ac and m > 1 and m % 4:
+        return "before 2.0, native A is misread unless M is 1 or a multiple of 4"
     short_rows = mode.type != 10 and k * mode.elements.a.bits <= 1024  # int4 goes row by row
     if chip == "rk3588" and not mode.native_ac and m >= 2048 and short_rows:
         return "normal A with M >= 2048 and rows of up to 128 bytes overflows a register"

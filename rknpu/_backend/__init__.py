@@ -133,7 +133,7 @@ class RknpuBackend(Backend):
         heap, (k, n) = self._domains.caches[0].heap, b.shape[-2:]
         heap.check(resident * k * n * b.itemsize // (2 if variant.type.b == "int4" else 1))
         tiling = plan(variant, k, n, count, values)
-        heap.check(resident * tiling.weight_bytes + 2 * tiling.cores * tiling.scratch_bytes)
+        heap.check(resident * tiling.weight_bytes + tiling.cores * tiling.scratch_bytes)
         return tiling
 
 

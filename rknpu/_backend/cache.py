@@ -23,9 +23,10 @@ T = TypeVar("T")
 #: Limits on the freed allocations of one-shot weights that are cached for reuse.
 _SPARE_ALLOCATIONS = 16
 _SPARE_BYTES = 128 << 20
-#: The most descriptors in all contexts, and in those that no prepared weight uses.
+#: The most descriptors in all contexts.
 _MOST_FDS = 8192
-_IDLE_FDS = 256
+#: The most contexts that no prepared weight uses: those with every M, or else those with one.
+_IDLE_DYNAMIC, _IDLE_STATIC = 28, 128
 #: A warning comes when a context has to be made again after so many evictions.
 _EVICTIONS_TO_WARN = 2
 
@@ -36,9 +37,11 @@ class Cache:
         self.heap = Heap(npu, memory_limit)
         #: Numbers each load and product. Contexts that the current one uses are never evicted.
         self.job = 0
+        #: How many prepared weights have been freed.
+        self.freed = 0
         # One-shot weights have arenas of their own, so that none keeps a large one allocated.
         self._weight_arenas = {keep: Arenas(self.heap) for keep in (False, True)}
-        self._slot_arenas = [Arenas(self.heap) for _ in range(2 if npu.rebinds else 1)]
+        self._slot_arenas = [Arenas(self.heap) for _ in range(2)]
         self._contexts: dict[Key, CoreContext] = {}
         #: By size, slot and core.
         self._scratch: dict[tuple[int, int, int], Extent] = {}
@@ -60,7 +63,7 @@ class Cache:
         with on_error(lambda: self._free(allocation)):
             cores = self.cores[: tiling.cores]
             for core in cores:
-                self._scratch_for(tiling, core)
+                self._first_slot(tiling, core)
             self._fill(allocation)
             for index, core in enumerate(cores if keep else ()):
                 context = self.context(tiling, core, tiling.rows[0])
@@ -70,6 +73,7 @@ class Cache:
 
     def release(self, allocation: Allocation) -> None:
         key = allocation.tiling, allocation.count
+        self.freed += allocation.keep
         if allocation.keep or key in self._spare or allocation.nbytes > _SPARE_BYTES:
             self._free(allocation)
             return
@@ -88,7 +92,7 @@ class Cache:
         if context is None:
             self._warn_if_thrashing(key)
             self._make_room(key.fds)
-            scratch = self._scratch_for(tiling, core)
+            scratch = [self._first_slot(tiling, core), *self._second_slot(tiling, core)]
             context = self._retry_after_eviction(CoreContext, self.npu, key, scratch)
             self._contexts[key] = context
         context.used = self.job
@@ -120,15 +124,24 @@ class Cache:
         self._prepared.difference_update(allocation.blocks)
         allocation.close()
 
-    def _scratch_for(self, tiling: Tiling, core: int) -> list[Extent]:
-        size, found = tiling.scratch_bytes, []
-        slots = 2 if overlaps(tiling.block, tiling.rows[-1]) else 1
-        for slot, arenas in enumerate(self._slot_arenas[:slots]):
-            if (size, slot, core) not in self._scratch:
-                extent = self._retry_after_eviction(arenas.take, size, tiling.cores)
-                self._scratch[size, slot, core] = extent
-            found.append(self._scratch[size, slot, core])
-        return found
+    def _first_slot(self, tiling: Tiling, core: int) -> Extent:
+        key = size, _, _ = tiling.scratch_bytes, 0, core
+        if key not in self._scratch:
+            take = self._slot_arenas[0].take
+            self._scratch[key] = self._retry_after_eviction(take, size, tiling.cores)
+        return self._scratch[key]
+
+    def _second_slot(self, tiling: Tiling, core: int) -> list[Extent]:
+        """None if it would not be used, or if there is no room: it only saves time."""
+        if not (self.npu.rebinds and overlaps(tiling.block, tiling.rows[-1])):
+            return []
+        key = size, _, _ = tiling.scratch_bytes, 1, core
+        if key not in self._scratch:
+            try:
+                self._scratch[key] = self._slot_arenas[1].take(size, tiling.cores)
+            except (DeviceError, UnsupportedError):
+                return []
+        return [self._scratch[key]]
 
     def _retry_after_eviction(self, create: Callable[..., T], *arguments: Any) -> T:
         """`create`, again after evicting what is cached if memory or descriptors have run short."""
@@ -136,7 +149,7 @@ class Cache:
             try:
                 return create(*arguments)
             except DeviceError as error:
-                if not (is_shortage(error) and (self._drop_unused() or self._drop_contexts())):
+                if not (is_shortage(error) and (self._drop_unused() or self._drop_useful(error))):
                     raise
             except UnsupportedError:
                 if not self._drop_unused():
@@ -153,10 +166,26 @@ class Cache:
         close_all(things)
         return bool(things)
 
-    def _drop_contexts(self) -> bool:
-        contexts = self._remove(self._evictable()[-len(self.cores) :])
-        close_all(contexts)
-        return bool(contexts)
+    def _drop_useful(self, error: DeviceError) -> bool:
+        """Give up the second slots if memory is short, and else contexts, for their descriptors."""
+        if error.function == "rknn_create_mem" and self._can_allocate_a_page():
+            things: list[Closable] = [
+                *self._remove(each for each in self._evictable() if len(each.scratch) > 1)
+            ]
+            bound = [extent for context in self._contexts.values() for extent in context.scratch]
+            unbound = [key for key, extent in self._scratch.items() if extent not in bound]
+            things += [self._scratch.pop(key) for key in unbound if key[1]]
+        else:
+            things = [*self._evict(self._evictable()[-len(self.cores) :])]
+        close_all(things)
+        return bool(things)
+
+    def _can_allocate_a_page(self) -> bool:
+        try:
+            self.npu.calls.buffer(self.npu.owner, PAGE, cacheable=True).close()
+        except DeviceError:
+            return False
+        return True
 
     def _make_room(self, fds: int) -> None:
         """Close contexts until `fds` more file descriptors fit.
@@ -168,14 +197,14 @@ class Cache:
         idle = [context for context in evictable if self._is_idle(context)]
         busy = [context for context in reversed(evictable) if context not in idle]
         excess = fds - min(spare_fds(), _MOST_FDS - sum(key.fds for key in self._contexts))
-        excess_idle = sum(context.key.fds for context in idle) - _IDLE_FDS
+        excess_idle = len(idle) - (_IDLE_DYNAMIC if self.npu.calls.create_dynamic else _IDLE_STATIC)
         evicted = []
         for context in idle + busy:
             if excess <= 0 and excess_idle <= 0:
                 break
-            excess, excess_idle = excess - context.key.fds, excess_idle - context.key.fds
+            excess, excess_idle = excess - context.key.fds, excess_idle - 1
             evicted.append(context)
-        close_all(self._remove(evicted))
+        close_all(self._evict(evicted))
 
     def _evictable(self) -> list[CoreContext]:
         contexts = (context for context in self._contexts.values() if context.used != self.job)
@@ -188,9 +217,13 @@ class Cache:
         removed = [self._contexts.pop(context.key) for context in contexts]
         for allocation in (*self._allocations, *self._spare.values()) if removed else ():
             allocation.programs.clear()
-        if self._evictions is not None:
-            self._evictions.update(each.key for each in removed if not self._is_idle(each))
         return removed
+
+    def _evict(self, contexts: list[CoreContext]) -> list[CoreContext]:
+        """Remove them for want of descriptors."""
+        if self._evictions is not None:
+            self._evictions.update(each.key for each in contexts if not self._is_idle(each))
+        return self._remove(contexts)
 
     def _warn_if_thrashing(self, key: Key) -> None:
         if self._evictions is not None and self._evictions[key] >= _EVICTIONS_TO_WARN:

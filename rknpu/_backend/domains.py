@@ -26,14 +26,14 @@ class Domains:
         self._npu, self._cores, self._memory_limit = npu, cores, memory_limit
         self._most = DOMAINS if spread and npu.has_domains else 1
         self.caches = [Cache(npu, cores, memory_limit)]
-        #: The size of buffer that served after a larger one failed.
-        self._buffer: int | None = None
+        #: The size of buffer that served after a larger one failed, and `_freed` at that time.
+        self._fallback: tuple[int, int] | None = None
 
     def bounded(self, variant: Variant) -> Variant:
-        """`variant`, within the buffers that this board has been able to give."""
-        if self._buffer is None or variant.buffer <= self._buffer:
+        """`variant`, within the buffers that the board has given since a weight was last freed."""
+        if self._fallback is None or self._fallback[1] != self._freed():
             return variant
-        return variant._replace(buffer=self._buffer)
+        return variant._replace(buffer=min(variant.buffer, self._fallback[0]))
 
     def allocate(
         self, variant: Variant, plan: Callable[[Variant], Tiling], count: int, keep: bool
@@ -51,12 +51,15 @@ class Domains:
                 variant = variant._replace(buffer=variant.buffer // 4)
                 continue
             if variant is not first:
-                self._buffer = variant.buffer
-                log("info", "rknpu: a large buffer failed; using %d bytes at most", self._buffer)
+                self._fallback = variant.buffer, self._freed()
+                log("info", "rknpu: a large buffer failed; using %d bytes at most", variant.buffer)
             return found
 
     def close(self) -> None:
         close_all(self.caches)
+
+    def _freed(self) -> int:
+        return sum(cache.freed for cache in self.caches)
 
     def _in_any_domain(self, tiling: Tiling, count: int, keep: bool) -> tuple[Cache, Allocation]:
         """The newest comes first: switching is slow, so neighbouring layers stay together."""

@@ -89,7 +89,7 @@ class Heap:
         calls, limit = self._npu.calls, self._memory_limit
         calls.lock.wait_for_releases()
         if limit is None:  # the pages are pinned, so the OOM killer would come before any error
-            rooms = {"the board's free RAM": spare_memory()}
+            rooms = {"the board's free RAM": spare_memory(calls.counts["bytes"])}
         else:
             rooms = {f"memory_limit={limit}": limit - calls.counts["bytes"]}
         return rooms | {self._domain(): _DOMAIN_LIMIT - calls.domain_bytes}
@@ -98,7 +98,7 @@ class Heap:
         return f"IOMMU domain {self._npu.calls.domain} (4 GiB)"
 
     def _refusal(self, size: int, limit: str, state: str) -> UnsupportedError:
-        kind, option = UnsupportedError, "a higher memory_limit"
+        kind, option = UnsupportedError, "a memory_limit that allows it"
         if limit == self._domain():
             kind, option = DomainFullError, 'iommu_domain="auto", if each weight fits a domain'
         return kind(

@@ -7,9 +7,11 @@ from contextlib import closing
 
 import numpy as np
 
+from npumat import DeviceError, UnsupportedError
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert
 from npumat.backend import Experts, Weight
+from rknpu._backend.memory import is_shortage
 from rknpu._backend.schedule import Rows
 from rknpu._backend.weight import NpuWeight
 
@@ -31,14 +33,27 @@ class BorrowedStack(Weight):
         matrices = matrices_of(self._b)
         if a.ndim > 3:
             a, out = (x.reshape(-1, *x.shape[-2:]) for x in (a, out))
-        for first in range(0, len(products or matrices), self._group):
-            some = slice(first, first + self._group)
-            if products is None:
-                with closing(self._load(matrices[some])) as weight:
+        used = matrices if products is None else [matrices[rows.b] for rows in products]
+        first = 0
+        while first < len(used):
+            with closing(self._load_some(used, first)) as weight:
+                some = slice(first, first + self._group)
+                first = some.stop
+                if products is None:
                     weight.multiply(a[some], out[some])
-            else:
-                with closing(self._load([matrices[rows.b] for rows in products[some]])) as weight:
+                else:
                     weight.multiply(a, out, [x._replace(b=i) for i, x in enumerate(products[some])])
+
+    def _load_some(self, matrices: list[Array], first: int) -> NpuWeight:
+        """A group of them, which is made smaller until it fits."""
+        while True:
+            some = matrices[first : first + self._group]
+            try:
+                return self._load(some)
+            except (DeviceError, UnsupportedError) as error:
+                if len(some) == 1 or (isinstance(error, DeviceError) and not is_shortage(error)):
+                    raise
+                self._group = len(some) // 2
 
     def read(self) -> Array:
         return self._b.copy()

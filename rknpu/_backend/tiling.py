@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
         """
         size = PAGE
         while size < 2 * self.rows[-1] * max(self.block.row_bytes):
-            size *= 4
+            size *= 2
         return size
 
 
@@ -61,6 +61,8 @@ def offered_rows(block: BlockShape, most_bytes: int) -> tuple[int, ...]:
         return inf if needed else cost(padded) / cost(least) - 1
 
     most, height = min(_ROWS[-1], most_bytes // max(block.row_bytes)), task_rows(block)
+    if block.native:  # runtime 1.6.0 misreads native A unless M is 1 or a multiple of 4
+        height = max(1, height - height % 4)
     tasks = range(height, most + 1, height)  # past one task, only whole ones use their pass over B
     rows = sorted({m for m in _ROWS if m <= min(most, height)}.union(tasks[:1], tasks[-1:]))
     while len(rows) > 2:

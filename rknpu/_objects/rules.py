@@ -68,7 +68,9 @@ def _check_groups(info: Info, chip: Chip) -> None:
 
 
 def _version_fault(info: Info, version: Version | None) -> str | None:
+    ragged = info.ac_layout == NATIVE and any(m > 1 and m % 4 for m, _, _ in info.shapes)
     features = (
+        (ragged, "native A with an M that is neither 1 nor a multiple of 4", (2, 0, 0)),
         (True, "the type", TYPES[info.type].since),
         (info.b_quant != PER_LAYER, "b_quant", (2, 1, 0)),  # earlier, it means something else
         (info.b_layout == TRANSPOSED, "a transposed B", (2, 1, 0)),

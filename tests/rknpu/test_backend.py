@@ -182,7 +182,7 @@ def test_endless_new_shapes_stay_within_bounds():
             assert_multiplies(device, 1, 32 * step, 16)
         stats = device.stats()
         assert stats["contexts_created"] > 58
-        assert len(os.listdir("/dev/fd")) - before <= 256 + 3 * 14 + stats["buffers"]
+        assert len(os.listdir("/dev/fd")) - before <= (28 + 3) * 14 + stats["buffers"]
         assert stats["buffers"] < 12
 
 
@@ -324,6 +324,19 @@ def test_int4_runs_are_longer_where_the_weight_allows(rk3588):
         with contextlib.closing(backend.load(mode, b, keep=True)) as weight:
             assert changes(device, lambda: weight.multiply(a, out))["runs"] == runs  # noqa: B023
         assert_exact(out, a, b)
+
+
+@pytest.mark.parametrize(("m", "k"), [(100, 2560), (170, 1504)])
+def test_long_int4_runs_on_a_runtime_that_needs_rows_in_fours(m, k):
+    with Board("emu:rk3588", version="1.6.0") as board:
+        backend = board.device()._connection.backend
+        mode = next(mode for mode in backend.modes() if mode.a == "int4")
+        a, b, out = small((m, k)), small((k, 64)) // 4 + 1, np.empty((m, 64), np.int32)
+        with contextlib.closing(backend.load(mode, b, keep=True)) as weight:
+            weight.multiply(a, out)
+        assert_exact(out, a, b)
+        with pytest.raises(nm.UnsupportedError, match="multiple of 4"):
+            board.npu().context(2, (6, 64, 64), ac_layout="native")
 
 
 @pytest.mark.rig

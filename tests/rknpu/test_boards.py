@@ -67,6 +67,22 @@ def test_a_board_with_12_mb_in_all():
         assert_multiplies(board.device(), 600, 2048, 4096)
 
 
+def test_scratch_gives_way_to_weights_on_a_small_board():
+    with Board("emu:rk3588", memory=32 << 20) as board:
+        device, a, b = board.device(), small((700, 1024)), small((1024, 1024))
+        layers = [nm.prepare(b, device=device) for _ in range(24)]
+        assert_exact(layers[0](a), a, b)
+
+
+def test_large_buffers_are_tried_again_once_a_weight_is_freed():
+    with Board("emu:rk3588", max_buffer=200_000) as board:
+        device, a, b = board.device(), small((1, 2048)), small((2048, 2048))
+        nm.prepare(b, device=device).close()
+        board.runtime.faults.max_buffer = None
+        with nm.prepare(b, device=device) as layer:
+            assert changes(device, lambda: layer(a))["runs"] == 3
+
+
 def test_when_small_buffers_fail_too_the_error_names_the_iommu_and_cma():
     with Board("emu:rk3588") as board:
         device = board.device()
@@ -89,11 +105,16 @@ def test_the_default_limit_leaves_the_board_some_ram(tmp_path, monkeypatch):
     monkeypatch.setattr(_system, "ROOT", tmp_path)
     with Board("emu:rk3588") as board:
         device, b = board.device(), np.ones((4096, 8192), np.int8)
-        available(256 + 20)
-        with pytest.raises(nm.UnsupportedError, match="free RAM has 20971520 left"):
+        available(100)
+        assert_multiplies(device, 8, 8, 8)
+        with pytest.raises(nm.UnsupportedError, match=f"free RAM has {25 << 20} left"):
             nm.prepare(b, device=device)
         nm.prepare(b, device=board.device(memory_limit=1 << 30)).close()
-        available(256 + 40)
+        b = np.ones((8192, 12288), np.int8)
+        available(256 + 90)
+        with pytest.raises(nm.UnsupportedError, match=f"free RAM has {90 << 20} left"):
+            nm.prepare(b, device=device)
+        available(256 + 110)
         nm.prepare(b, device=device).close()
 
 

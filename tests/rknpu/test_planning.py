@@ -109,7 +109,8 @@ def test_a_plan_covers_b_with_legal_bounded_runs(choice, k, n, count):
     assert 2 * found.rows[-1] * max(block.row_bytes) <= found.scratch_bytes
     assert found.rows[0] == 1
     assert len(found.rows) <= 13
-    check_info(Key(0, block, found.rows[-1:]).info, variant.chip, version)
+    for m in found.rows:
+        check_info(Key(0, block, (m,)).info, variant.chip, version)
 
 
 @given(

@@ -57,6 +57,15 @@ def test_a_long_batch_passes_through_bounded_memory():
         assert np.array_equal(y, w[ids].sum(axis=2))
 
 
+@pytest.mark.parametrize("limit", ["board", "option"])
+def test_a_batch_goes_in_smaller_groups_when_memory_is_short(limit):
+    with Board("emu:rk3588", memory=12_000_000 if limit == "board" else None) as board:
+        device = board.device(memory_limit=16 << 20 if limit == "option" else None)
+        a, b = small((48, 1, 512)), small((48, 512, 256))
+        with nm.prepare(small((2048, 5500 if limit == "option" else 2048)), device=device):
+            assert_exact(nm.matmul(a, b, device=device), a, b)
+
+
 def test_large_matrices_go_one_at_a_time():
     with Board("emu:rk3588") as board:
         device, a, b = board.device(memory_limit=1 << 20), small((4, 2, 600)), small((4, 600, 700))

@@ -38,6 +38,14 @@ def test_symbols_types_and_banner(version, absent, types):
     assert runtime.ffi.string(found.drv_version) == b"0.9.8"
 
 
+@pytest.mark.parametrize("version", ["1.5.2", "1.6.0", "2.3.2"])
+def test_before_2_0_native_a_needs_rows_in_fours(version):
+    """As the real ones were seen to."""
+    runtime = virtual(version=version)
+    right = [Matmul(runtime, (m, 64, 64), AC_layout=NATIVE).load().is_right() for m in (1, 6, 8)]
+    assert right == [True, version == "2.3.2", True]
+
+
 def test_before_2_0_the_layout_fields_are_wider():
     runtime = virtual("rk3566", version="1.5.2")
     matmul = Matmul(runtime, B_layout=NORMAL, B_quant_type=2, AC_layout=NATIVE)
