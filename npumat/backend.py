@@ -95,7 +95,7 @@ class Weight(ABC):
         """Write `a @ B` to `out`: C-contiguous, of the mode's `c` type, apart from both."""
 
     def multiply_scaled(
-        self, a: Any, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
+        self, a: Array, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
     ) -> bool:
         """Write `(a @ B) * rows[:, None] * columns + bias` to float32 `out`, for two matrices.
 

@@ -48,7 +48,7 @@ def spare_memory(held: int) -> int:
 
     It leaves an eighth of the RAM, or 512 MiB, to the rest. But small products always get theirs.
     """
-    kib = dict(re.findall(r"^(\w+): +(\d+) kB", _read("proc/meminfo"), re.M))
+    kib = dict(re.findall(r"(Mem\w+): +(\d+) kB", _read("proc/meminfo")))
     if "MemAvailable" not in kib:
         return sys.maxsize
     available, total = (1024 * int(kib[name]) for name in ("MemAvailable", "MemTotal"))

@@ -10,10 +10,11 @@ from npumat._devices.guard import WeightHandle
 from npumat._dtypes import Array, by_name
 from npumat._engine.plan import Signature
 from npumat._lowering.batches import Shape, broadcast
-from npumat._lowering.operand_types import Matrix, as_public
+from npumat._lowering.operand_types import Matrix
 from npumat._lowering.parts import OperandPart, activation_encoder, encoder
 from npumat._lowering.routes import Route
 from npumat._lowering.sums import added, scaled, shifted
+from npumat._quant.formats import BY_OPERAND
 
 if TYPE_CHECKING:
     from npumat._engine.weight import DeviceWeight
@@ -37,7 +38,8 @@ class Executable:
         self._precise = signature.precise
         #: Whether scales turn the device's sums into float32, which it may then do itself.
         scales = "codes" in route[1:3] or self.mode.c == "float32"
-        self._in_float32 = scales and signature.sums == "float32" and not self._precise
+        arrays = self.mode.a not in BY_OPERAND
+        self._in_float32 = scales and arrays and signature.sums == "float32" and not self._precise
         #: Whether each operand is its own one part, so that there is nothing to encode.
         self._whole = route.a == route.b == "same" and signature.as_given
 
@@ -85,7 +87,7 @@ class Executable:
             if c is None or c.dtype is not _FLOAT32:
                 c = empty(shape, _FLOAT32)
             scales = not (a_scales is b_scales is bias is None)
-            if scales and b.multiply_scaled(as_public(a), a_scales, b_scales, bias, c):
+            if scales and b.multiply_scaled(a, a_scales, b_scales, bias, c):
                 return c
         if c is None or c.dtype is not self._dtype:
             c = empty(shape, self._dtype)

@@ -69,11 +69,9 @@ class Heap:
         self._npu = npu
         self._memory_limit = memory_limit
 
-    def room(self) -> int:
-        return min(self._rooms().values())
-
-    def allocate(self, size: int) -> Memory:
-        for limit, room in self._rooms().items():
+    def allocate(self, size: int, rooms: dict[str, int]) -> Memory:
+        """A buffer, if it is within what `rooms` gave."""
+        for limit, room in rooms.items():
             if size > room:
                 raise self._refusal(size, limit, f"has {max(room, 0)} left")
         return Memory(self._npu, size)
@@ -84,7 +82,7 @@ class Heap:
             name = self._domain() if limit == _DOMAIN_LIMIT else f"memory_limit={limit}"
             raise self._refusal(size, name, f"allows {limit}")
 
-    def _rooms(self) -> dict[str, int]:
+    def rooms(self) -> dict[str, int]:
         """The bytes left under each limit. The domain is last, since another one may serve."""
         calls, limit = self._npu.calls, self._memory_limit
         calls.lock.wait_for_releases()
@@ -170,13 +168,14 @@ class Arenas:
 
     def _grow(self, size: int, count: int) -> Memory:
         """Growing by an eighth keeps both the waste and the number of buffers small."""
-        held, room = sum(memory.size for memory in self._arenas), self._heap.room()
+        rooms = self._heap.rooms()
+        held, room = sum(memory.size for memory in self._arenas), min(rooms.values())
         growth = min(max(held // 8, min(_SMALLEST_ARENA, room // 16)), room // 2)
         extents = max(1, min(max(1, growth // (size * count)) * count, self._ceiling // size))
         failed = False
         while True:
             try:
-                memory = self._heap.allocate(extents * size)
+                memory = self._heap.allocate(extents * size, rooms)
             except DeviceError:  # without an IOMMU, a buffer must be one stretch of RAM
                 if extents == 1:
                     raise
