@@ -132,7 +132,7 @@ class Cache:
         return self._scratch[key]
 
     def _second_slot(self, tiling: Tiling, core: int) -> list[Extent]:
-        """None if it would not be used, or if there is no room: it only saves time."""
+        """Empty if it would not be used, or if there is no room: it only saves time."""
         if not (self.npu.rebinds and overlaps(tiling.block, tiling.rows[-1])):
             return []
         key = size, _, _ = tiling.scratch_bytes, 1, core

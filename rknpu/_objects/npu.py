@@ -80,7 +80,7 @@ class Npu(Closing):
             return self._track(Context(self._npu, info))
 
     def allocate(self, nbytes: int, *, cacheable: bool = True) -> Buffer:
-        """`nbytes`, not cleared. Memory that is not `cacheable` never needs flushing."""
+        """`nbytes`, not cleared. Memory that is not `cacheable` is slow, and unsafe on a board."""
         nbytes, npu = whole_number(nbytes, "nbytes", 1, MAX_BUFFER), self._npu
         if not (cacheable or npu.calls.has_flags):
             raise UnsupportedError(f"cacheable=False needs runtime 2.0, and this is {npu.runtime}")

@@ -79,6 +79,7 @@ def test_the_host_keeps_no_copy_and_a_wrong_guess_is_freed():
 FORK = """
 import os, sys, threading, warnings, numpy as np, npumat as nm
 warnings.simplefilter("ignore", DeprecationWarning)
+warnings.filterwarnings("ignore", ".*a board would refuse")
 a = np.ones((64, 256), np.int8)
 layer, running = nm.prepare(a.T, device=sys.argv[1]), True
 
