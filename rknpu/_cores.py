@@ -10,6 +10,8 @@ import numpy as np
 
 from npumat import DeviceError
 from npumat._arrays import whole_number
+from npumat._dtypes import Array
+from npumat._ffi.owners import on_error
 from rknpu._calls import Info, Shape
 from rknpu._chips import Chip
 from rknpu._discovery import Connection
@@ -54,13 +56,21 @@ def working_cores(npu: Connection, named: tuple[int, ...] | None) -> tuple[int, 
     return working
 
 
+def context_on(npu: Connection, core: int, info: Info, a: Array, b: Array) -> Context:
+    """A context that is ready to multiply these on one core."""
+    context = Context(npu, info)
+    with on_error(context.close):
+        context.write("A", a)
+        context.write("B", b)
+        context.set_core_mask(1 << core)
+    return context
+
+
 def _failure_on(npu: Connection, core: int) -> DeviceError | None:
-    _, k, n = _TRIAL
+    m, k, n = _TRIAL
+    a, b = np.zeros((m, k), np.int8), np.zeros((k, n), np.int8)
     try:
-        with Context(npu, Info(2, (_TRIAL,))) as context:
-            context.write("A", np.zeros((1, k), np.int8))
-            context.write("B", np.zeros((k, n), np.int8))
-            context.set_core_mask(1 << core)
+        with context_on(npu, core, Info(2, (_TRIAL,)), a, b) as context:
             context.run()
     except DeviceError as error:
         traceback.clear_frames(error.__traceback__)  # their buffers would stay allocated

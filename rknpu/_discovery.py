@@ -38,12 +38,14 @@ class Connection(NamedTuple):
     chip: Chip
     runtime: str
     driver: str
-    #: Whether it is one of REBINDING_RUNTIMES.
-    rebinds: bool
 
     @property
     def version(self) -> Version | None:
         return parse_version(self.runtime)
+
+    @property
+    def rebinds(self) -> bool:
+        return self.version in REBINDING_RUNTIMES
 
     @property
     def has_domains(self) -> bool:
@@ -72,7 +74,7 @@ def connect(library: Library | None, chip: str | None, iommu_domain: int) -> Con
         version = parse_version(runtime)
         _check_version(version, calls.lib)
         found = _identify(calls, Tile(*attrs[0].B.dims[2:4]), asked, version)
-        npu = Connection(calls, owner, found, runtime, driver, version in REBINDING_RUNTIMES)
+        npu = Connection(calls, owner, found, runtime, driver)
         if domain and not npu.has_domains:
             raise UnavailableError(f"iommu_domain needs runtime 2.0, and this is {runtime}")
     return npu

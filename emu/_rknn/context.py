@@ -10,7 +10,7 @@ from emu._rknn import layouts, npu, pages, rules
 from emu._rknn.driver import Driver, Region, Reservation
 from emu._rknn.quantisation import Scales
 from emu._rknn.rules import Mode, Shape
-from emu._rknn.tables import FAIL, NATIVE, NORMAL, TRANSPOSED, Version
+from emu._rknn.tables import FAIL, NATIVE, NORMAL, TRANSPOSED
 from emu._runtime import Misuse, Refusal
 from npumat._dtypes import Array
 
@@ -21,14 +21,9 @@ class Context:
     """`report` is called, once for each message, for misuse that does not fail the call."""
 
     def __init__(
-        self,
-        mode: Mode,
-        shapes: Sequence[Shape],
-        driver: Driver,
-        report: Callable[[str], None],
-        version: Version,
+        self, mode: Mode, shapes: Sequence[Shape], driver: Driver, report: Callable[[str], None]
     ) -> None:
-        self._short_b = version.takes_short_b and mode.b_layout == NATIVE
+        self._short_b = mode.version.takes_short_b and mode.b_layout == NATIVE
         self.mode, self.shapes = mode, shapes
         self._driver, self._report = driver, report
         self.tensors = [rules.tensors(mode, shape) for shape in shapes]

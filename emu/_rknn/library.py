@@ -79,7 +79,7 @@ class VirtualRknn(Runtime):
         handle = ctx[0] = self._next_handle
         self._next_handle += 1
         try:
-            context = Context(mode, shapes, self._driver, self._warn, self.version)
+            context = Context(mode, shapes, self._driver, self._warn)
         except Refusal as refusal:
             self._contexts[handle] = None
             raise Refusal(NO_MEMORY, f"{refusal}; ctx is set, and must be destroyed") from None

@@ -54,12 +54,13 @@ class RknpuBackend(Backend):
     def load_batch(self, mode: Mode, b: Array, *, keep: bool) -> NpuWeight | BorrowedStack | None:
         """None if the matrices are too large to go together. Each of those fills every core."""
         variant, count = self._variants[mode], prod(b.shape[:-2])
-        each = self._tiling(self._domains.bounded(variant), b, count).weight_bytes
+        bounded = self._domains.bounded(variant)
+        each = self._tiling(bounded, b, count).weight_bytes
         if keep:
             if self._spread and count * each > self._limit // 2:
                 return None
             return self._load(variant, matrices_of(b), b.shape[:-2], b)
-        group = min(_GROUP_PER_CORE, self._domains.bounded(variant).buffer // each) * variant.cores
+        group = min(_GROUP_PER_CORE, bounded.buffer // each) * variant.cores
         if not group:
             return None
         return BorrowedStack(b, group, lambda some: self._load(variant, some, (len(some),), None))
@@ -106,7 +107,9 @@ class RknpuBackend(Backend):
     def measure_runs(self, types: Sequence[str], size: int) -> dict[str, Any]:
         """For `npumat bench`: all that is needed to fit the cost model again."""
         npu, core = self._npu, self._cores[0]
-        runs = [row for name in types for row in measure.run_times(npu, core, name, size)]
+        offered = {x.a: v for x, v in self._variants.items() if x.a == x.b and not x.variant}
+        asked = [offered[name] for name in types if name in offered]
+        runs = [row for variant in asked for row in measure.run_times(npu, core, variant, size)]
         return {**self.describe(), "constants": npu.chip.speed._asdict(), "runs": runs}
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from rknpu._capi import check
 from rknpu._discovery import Connection
 from rknpu._host.dispatch import Buffers, Call
 
-#: Binding B flushes as many bytes as its window has. These runtimes read all of B through this.
+#: Binding B flushes as many bytes as its window has. REBINDING_RUNTIMES read on past its end.
 _SHORT_WINDOW = 64
 #: From this many bytes of A and C, a run's packing and unpacking are worth another thread.
 _OVERLAPPED_BYTES = 128 << 10

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from npumat._arrays import round_up
-from npumat._ffi.owners import on_error
+from rknpu._backend.core_context import Key
 from rknpu._backend.cost import BlockShape, run_cost
-from rknpu._calls import NATIVE, NORMAL, Info, Shape
+from rknpu._backend.variants import Variant
+from rknpu._calls import Info, Shape
 from rknpu._capi import check
-from rknpu._chips import BITS, KNOWN_RUNTIME, TYPES, runtime_max_k
+from rknpu._chips import BITS
+from rknpu._cores import context_on
 from rknpu._discovery import Connection
 from rknpu._objects.context import Context
 from rknpu._objects.layouts import host_dtype
@@ -24,7 +26,7 @@ _ROWS = (1, 32, 128, 512)
 _N = 1024
 #: And wider C, at 1024 bytes and 128 rows: nothing is published between 2048 and 8192.
 _WIDE_N = (2048, 4096, 8192)
-_CODES = {"float16": 1, "int8": 2, "int4": 10}
+_LONGEST_K = 4096
 _REPEATS, _ENOUGH_SECONDS = 10, 0.02
 
 
@@ -37,7 +39,7 @@ def non_finite(npu: Connection, core: int) -> dict[str, str]:
             operands = {"A": np.zeros((1, 32), np.float16), "B": np.zeros((32, 32), np.float16)}
             operands["A"][0, :2] = operands["B"][:2, 0] = 1
             operands[side][0, 0] = value
-            with _context(npu, core, Info(1, (Shape(1, 32, 32),)), operands) as context:
+            with context_on(npu, core, Info(1, (Shape(1, 32, 32),)), *operands.values()) as context:
                 context.run()
                 sums.append(float(context.read()[0, 0]))
         a, b = (_fate(value, total) for total in sums)
@@ -49,49 +51,32 @@ def _fate(value: float, total: float) -> str:
     return "kept" if np.array_equal(value, total, equal_nan=True) else f"read as {total - 1:g}"
 
 
-def run_times(npu: Connection, core: int, type_name: str, size: int) -> Iterator[dict[str, Any]]:
+def run_times(npu: Connection, core: int, variant: Variant, size: int) -> Iterator[dict[str, Any]]:
     """The time of `rknn_matmul_run` on one core by K run, layout and M, beside the model's.
 
     N is about `size`, so that a quick benchmark stays quick.
     """
-    for block, m in _cases(npu, type_name, size):
+    for block, m in _cases(variant, size):
         _, type_, k, n, native = block
-        info = Info(type_.code, (Shape(m, k, n),), NATIVE, NATIVE if native else NORMAL)
-        dtype = host_dtype(type_name)
-        operands = {"A": np.ones((m, k), dtype), "B": np.ones((k, n), dtype)}
-        with _context(npu, core, info, operands) as context:
+        a, b = (np.ones(shape, host_dtype(type_.a)) for shape in ((m, k), (k, n)))
+        with context_on(npu, core, Key(core, block, (m,)).info, a, b) as context:
             context.run()  # binds C
             seconds = npu.calls.lock.shared(_best_run, npu, context)
         yield {
-            **{"type": type_name, "m": m, "k": k, "n": n, "core": core},
+            **{"type": type_.a, "m": m, "k": k, "n": n, "core": core},
             "ac_layout": "native" if native else "normal",
             "seconds": seconds,
             "modelled_seconds": run_cost(block, m).seconds,
         }
 
 
-def _cases(npu: Connection, type_name: str, size: int) -> Iterator[tuple[BlockShape, int]]:
-    type_, version = TYPES.get(_CODES.get(type_name, 0)), npu.version
-    if type_ is None or type_.code not in npu.chip.tiles or (version and version < type_.since):
-        return
-    # Only the layouts that the backend would use with this runtime.
-    layouts = (True,) if type_name == "int4" else (False, True)[: 1 + (version == KNOWN_RUNTIME)]
-    longest = min(4096, runtime_max_k(type_, version))
+def _cases(variant: Variant, size: int) -> Iterator[tuple[BlockShape, int]]:
     sizes = [(row, m, min(_N, round_up(size, 64))) for row in _ROW_BYTES for m in _ROWS]
     sizes += [(1024, 128, n) for n in _WIDE_N if size >= _WIDE_N[0]]
-    for native in layouts:
+    for native in variant.layouts:
         for row, m, n in sizes:
-            if (k := row * 8 // BITS[type_.a]) <= longest:
-                yield BlockShape(npu.chip, type_, k, n, native), m
-
-
-def _context(npu: Connection, core: int, info: Info, operands: dict[str, Any]) -> Context:
-    context = Context(npu, info)
-    with on_error(context.close):
-        context.set_core_mask(1 << core)
-        for name, matrix in operands.items():
-            context.write(name, matrix)
-    return context
+            if (k := row * 8 // BITS[variant.type.a]) <= _LONGEST_K:
+                yield BlockShape(variant.chip, variant.type, k, n, native), m
 
 
 def _best_run(npu: Connection, context: Context) -> float:

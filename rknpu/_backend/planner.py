@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
-from statistics import fmean
+from math import fsum
 
 import numpy as np
 
@@ -53,7 +53,7 @@ def _ranked(variant: Variant, k_tiles: int, n_tiles: int, count: int) -> list[Ti
         return row_tiles(tiling, m, count).seconds / count / limit_seconds(matrix, m, variant.cores)
 
     def usual(tiling: Tiling) -> float:
-        return fmean(over_limit(tiling, m) for m in _USUAL_ROWS)
+        return fsum(over_limit(tiling, m) for m in _USUAL_ROWS) / len(_USUAL_ROWS)
 
     def worst(tiling: Tiling) -> float:
         """Just past an offered M, a product has the most padding, or needs another pass."""
@@ -87,7 +87,7 @@ def _tilings(variant: Variant, matrix: BlockShape, chunks: int, count: int) -> I
     chip, type_, tile = variant.chip, variant.type, variant.tile
     k, tiles = _ceil(matrix.k // tile.k, chunks) * tile.k, matrix.n // tile.n
     most_bytes = variant.buffer // 4
-    for native in (False, True) if variant.native is None else (variant.native,):
+    for native in variant.layouts:
         c_row = most_bytes if native else min(most_bytes, chip.speed.widest_c)
         widest = min(_MAX_N, c_row * 8 // BITS[type_.c], variant.buffer // nbytes(type_.b, k))
         fewest = _ceil(tiles, widest // tile.n)

@@ -17,7 +17,7 @@ from rknpu._backend.weight import NpuWeight
 
 
 def matrices_of(b: Array) -> list[Array]:
-    return [b] if b.ndim == 2 else [b[index] for index in np.ndindex(b.shape[:-2])]
+    return [b[index] for index in np.ndindex(b.shape[:-2])]
 
 
 class BorrowedStack(Weight):

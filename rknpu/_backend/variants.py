@@ -38,6 +38,11 @@ class Variant(NamedTuple):
         return self.chip.tiles[self.type.code]
 
     @property
+    def layouts(self) -> tuple[bool, ...]:
+        """The values that `native` may take."""
+        return (False, True) if self.native is None else (self.native,)
+
+    @property
     def longest_run(self) -> int:
         """The longest that the plan chooses by itself, if the values allow it."""
         return min(_MEASURED_K, _LONGEST_ROW * 8 // BITS[self.type.a])
@@ -68,9 +73,8 @@ def variants(chip: Chip, version: Version | None, cores: int, memory_limit: int)
 
 def alternatives(variant: Variant) -> Iterator[tuple[str, Variant]]:
     """What autotune may try besides `variant`: each layout on all cores and on one, and K runs."""
-    layouts = (False, True) if variant.native is None else (variant.native,)
     for cores in dict.fromkeys((variant.cores, 1)):
-        for native in layouts:
+        for native in variant.layouts:
             other = variant._replace(cores=cores, native=native)
             if other != variant:
                 count = f"{cores} cores" if cores > 1 else "1 core"
