@@ -8,7 +8,9 @@ from setuptools import Extension, find_packages, setup
 KERNELS = Path("npumat/_kernels/c")
 FAMILIES = [*KERNELS.iterdir(), *Path("rknpu/_host/c").iterdir()]
 PACKAGES = ("npumat", "rknpu", "levelzero", "ascend", "emu")
-FLAGS = [] if sys.platform == "win32" else ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off"]
+#: GCC's first scheduling pass on Arm starts work so early that the kernels run out of registers.
+GNU_FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-schedule-insns"]
+FLAGS = [] if sys.platform == "win32" else GNU_FLAGS
 
 
 def extension(folder: Path) -> Extension:

@@ -68,7 +68,7 @@ def options(
     elif bias is None and out_dtype is None and compute is None and out_scale is None:
         return _DEFAULTS
     if compute is not None and not (isinstance(compute, str) and compute in COMPUTE):
-        raise ValueError(f'compute must be None, "float16" or "int8", not {compute!r}')
+        raise ValueError(f'compute must be None, "fast", "float16" or "int8", not {compute!r}')
     bias_type = scale_shape = zero_shape = None
     if bias is not None:
         bias = as_array(bias, "bias")

@@ -40,7 +40,8 @@ class Mode(NamedTuple):
     a: str
     b: str
     c: str
-    #: The strategies that may pick it. "autotune" tries those that list it or "auto".
+    #: The strategies that may pick it. "autotune" tries those that list it or "auto". A mode that
+    #: lists "fast" serves only compute="fast", and may round A to int8 in blocks of 32 along K.
     strategies: tuple[str, ...] = ("auto",)
     #: Tells modes of equal types apart, and is shown in plans: a kernel, a layout.
     variant: str = ""
@@ -89,6 +90,8 @@ class Weight(ABC):
 
     #: The memory that it occupies.
     nbytes: int
+    #: The types of `out` that `multiply_scaled` takes. It rounds once to float16 or bfloat16.
+    scaled_types: Sequence[str] = ("float32",)
 
     @abstractmethod
     def multiply(self, a: Any, out: Array) -> None:
@@ -97,7 +100,7 @@ class Weight(ABC):
     def multiply_scaled(
         self, a: Array, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
     ) -> bool:
-        """Write `(a @ B) * rows[:, None] * columns + bias` to float32 `out`, for two matrices.
+        """Write `(a @ B) * rows[:, None] * columns + bias` to C-contiguous `out`, for two matrices.
 
         Those three are contiguous float32, or None, and go in that order, in float32. Or do nothing
         and return False, as it must if a scale in `rows` is beyond 2^40 or 2^-40.

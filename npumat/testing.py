@@ -25,6 +25,7 @@ _ROUNDING = {
     "float64": (2.0**-52, 0.0),  # twice: the reference is float64 too
     "complex128": (2.0**-50, 0.0),
 }
+_FAST_RMS = 0.02
 
 
 def assert_product(
@@ -35,6 +36,8 @@ def assert_product(
     Integers must be exact. Floats get the worst-case error of K additions in the type of the
     sums, one rounding to the result's type, and what decoding a quantised operand may lose.
     Where the exact product is NaN or inf, the result must be one of them too.
+
+    With "fast", the error may be 2% of the sums' typical size in RMS, and 16% in any one.
     """
     __tracebackhide__ = True
     got = as_array(result, "result")
@@ -64,12 +67,34 @@ def assert_product(
             relative += (x.shape[-1] + 4) * step
             slack = relative * (np.abs(x) @ np.abs(y) + np.abs(addend)) + x.shape[-1] * floor
             allowed, wrong = _compare(got, expected, slack)
+            if compute == "fast" and not (a_type.is_integer and b_type.is_integer):
+                typical = _typical(x, y)
+                excess = np.maximum(np.abs(got.astype(wide) - expected) - allowed, 0) / typical
+                allowed, wrong = _compare(got, expected, slack + 8 * _FAST_RMS * typical)
+                if not wrong.any():
+                    _assert_rms(np.asarray(excess))
     if wrong.any():
         at = tuple(map(int, np.argwhere(np.atleast_1d(wrong))[0]))[: got.ndim]
         raise AssertionError(
             f"{wrong.sum()} of {wrong.size} elements are wrong; at {at} the result is {got[at]}, "
             f"not {expected[at]} +- {allowed[at]:.3g}"
         )
+
+
+def _typical(x: Array, y: Array) -> Array:
+    """The size of each sum if its terms had random signs, and if they were shuffled too."""
+    x, y, k = x * x, y * y, max(x.shape[-1], 1)
+    shuffled = (x.sum(axis=-1, keepdims=True) / k) @ y.sum(axis=max(y.ndim - 2, 0), keepdims=True)
+    return np.asarray(np.sqrt(np.maximum(x @ y, shuffled)))
+
+
+def _assert_rms(errors: Array) -> None:
+    __tracebackhide__ = True
+    errors = errors[np.isfinite(errors)]
+    count = max(errors.size, 1)
+    rms = float(np.linalg.norm(errors)) / count**0.5
+    if rms > _FAST_RMS * (1 + 4 / count**0.5):  # few errors are a poor sample
+        raise AssertionError(f'the RMS error is {rms:.1%}, and compute="fast" allows 2%')
 
 
 def _values(x: Matrix, wide: str) -> Array:

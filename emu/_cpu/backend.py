@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emu._cpu import blas, products, reference, weights
+from emu._cpu import blas, blocks, products, reference, weights
 from emu._cpu.batches import LARGE, batch_product
 from emu._cpu.cross import cross
 from emu._cpu.matrix_diag import matrix_diag
 from npumat import _kernels
 from npumat._dtypes import Array
+from npumat._errors import UnsupportedError
+from npumat._kernels.loader import native
 from npumat._quant.formats import BY_OPERAND
 from npumat.backend import Backend, Mode, Weight
 
@@ -41,6 +43,9 @@ def _table() -> dict[Mode, weights.Product]:
     for name in ("float16", "bfloat16"):
         mode = Mode(name, name, "float32", ("residue_first",), "partial K32 tile first")
         table[mode] = reference.residue_first_product
+    for b in blocks.OPERANDS:
+        mode = Mode("float32", b, "float32", ("fast",), "a rounded to int8 in blocks of 32")
+        table[mode] = blocks.rounded_product
     return table
 
 
@@ -62,14 +67,27 @@ class CpuBackend(Backend):
     def modes(self) -> Sequence[Mode]:
         return tuple(_PRODUCTS)
 
+    def check(self, mode: Mode, b: Any) -> None:
+        if "fast" in mode.strategies and not weights.suits_panels(b.rows(0)):
+            raise UnsupportedError(f"{mode} needs groups that are multiples of {blocks.BLOCK}")
+
     def load(self, mode: Mode, b: Any, *, keep: bool) -> Weight:
+        if "fast" in mode.strategies and (kernels := native("linear")):
+            return weights.InPanels(kernels, b)
+        if "fast" in mode.strategies:  # `keep`, so that groups are gathered as for the kernel
+            return weights.Quantized(_PRODUCTS[mode], b, keep=True)
         if mode.b == "int4" and keep:
             return weights.Nibbles(_PRODUCTS[mode], b)
         kind = weights.Dense if isinstance(b, ndarray) else weights.Quantized
         return kind(_UNPACKED[mode], b, keep)
 
     def multiply_once(self, mode: Mode, a: Any, b: Any, out: Array) -> None:
-        _UNPACKED[mode](a, b.T if type(b) is ndarray else b.rows(0), out)
+        if type(b) is ndarray:
+            _UNPACKED[mode](a, b.T, out)
+        elif "fast" in mode.strategies:
+            super().multiply_once(mode, a, b, out)
+        else:
+            _PRODUCTS[mode](a, b.rows(0), out)
 
     def load_batch(self, mode: Mode, b: Any, *, keep: bool) -> Weight | None:
         packed = keep and mode.b == "int4" and b.shape[-2] * b.shape[-1] >= LARGE

@@ -7,7 +7,7 @@ contiguous rows, and nothing warns about inf or NaN.
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,14 +20,17 @@ from npumat._quant.formats import FORMATS
 from npumat._quant.packing import unpack
 from npumat.backend import QuantizedRows
 
+#: The type of `out`, and the `rows`, `columns` and `bias` of `Weight.multiply_scaled`.
+Epilogue: TypeAlias = "tuple[str, Array | None, Array | None, Array | None]"
+
 _ANY = sys.maxsize
 #: The most rows of A that the kernels take, for floats and for integers. BLAS takes more.
 _MOST_ROWS = {
     "portable": (4, 4),
     "avx2": (_ANY, _ANY),
     "avx512+vnni": (_ANY, _ANY),
-    "neon": (64, 16),
-    "neon+dotprod": (64, _ANY),
+    "neon": (_ANY, 16),
+    "neon+dotprod": (_ANY, _ANY),
 }
 _MOST_FLOAT32_ROWS = 256  # BLAS reads float32 as it is, so a kernel only saves it a packed copy
 _FEW_ROWS = 12  # up to here, reading a [K,N] matrix in place beats transposing it
@@ -86,28 +89,47 @@ def _multiply_transposed(kernels: Any, name: str, a: Array, b: Array, out: Array
     for top in range(0, n, height):
         part = b[top : top + height]
         panel = convert(part, b.dtype, scratch[: len(part)])
-        kernels.multiply_rows(name, a, panel, out[:, top : top + height])
+        kernels.multiply_rows(a, out[:, top : top + height], None, name, panel)
 
 
 def quantized_product(a: Array, b: QuantizedRows, out: Array) -> None:
     """B is affine or MX. Each weight is its float32 value, as `decode_rows` gives it."""
-    format, data, scales, zero_points, k, group_size, group_index = b
-    # The kernels' vectors must not straddle two groups.
-    runs = (group_size >= k or group_size % _GROUP_MULTIPLE == 0) and group_index is None
-    if runs and scales.flags.aligned and (kernels := _kernels_for(len(a), False)):
-        name, a, scale_type = FORMATS[format].operand, contiguous_rows(a), name_of(scales.dtype)
-        kernels.multiply_rows(
-            name, a, contiguous_rows(data), out, scales, scale_type, zero_points, group_size
-        )
-    else:
+    if not kernel_product(a, b, out, None):
         blas.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
 
 
 def nibble_product(a: Array, b: Array, out: Array) -> None:
     """A is int8, and B is int4 as `pack_codes` gives it."""
-    m, k = a.shape
-    kernels = _kernels_for(m, integer=True)
-    if kernels is not None:
-        kernels.multiply_rows("int4", contiguous_rows(a), b, out)
-        return
-    blas.integer_product(a, lambda rows, panel: np.copyto(panel, unpack(b[rows], "int4", k)), out)
+    if not kernel_product(a, b, out, None):
+        k = a.shape[1]
+        blas.integer_product(a, lambda rows, to: np.copyto(to, unpack(b[rows], "int4", k)), out)
+
+
+def kernel_product(a: Array, b: Any, out: Array, epilogue: Epilogue | None) -> bool:
+    """Any of the three products, if a kernel suits it. Otherwise nothing is done."""
+    kernels, arguments = _kernels_for(len(a), a.itemsize == 1), _as_arguments(len(a), b)
+    return bool(
+        kernels
+        and arguments
+        and kernels.multiply_rows(contiguous_rows(a), out, epilogue, *arguments)
+    )
+
+
+def _as_arguments(m: int, b: Any) -> tuple[Any, ...] | None:
+    """B as the kernel for [N,K] takes it, if it does."""
+    if isinstance(b, np.ndarray):
+        if b.dtype == np.uint8:
+            return "int4", b
+        suits = b.strides[1] == b.itemsize and reads_in_place(m, b)
+        return (name_of(b.dtype), b) if suits else None
+    format, data, scales, zero_points, _, group_size, _ = b
+    if not (has_regular_groups(b) and scales.flags.aligned):
+        return None
+    name, scale_type = FORMATS[format].operand, name_of(scales.dtype)
+    return name, contiguous_rows(data), scales, scale_type, zero_points, group_size
+
+
+def has_regular_groups(b: QuantizedRows) -> bool:
+    """Whether no vector of a kernel would straddle two groups."""
+    whole = b.group_size >= b.length or b.group_size % _GROUP_MULTIPLE == 0
+    return whole and b.group_index is None

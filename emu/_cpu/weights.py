@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from npumat._dtypes import Array
-from npumat._kernels.elementwise import convert
+from emu._cpu import blocks, products
+from npumat._dtypes import Array, name_of
+from npumat._kernels.elementwise import aligned_empty, contiguous_rows, convert
 from npumat._quant import wrap_rows
 from npumat._quant.packing import pack_codes, unpack
 from npumat.backend import QuantizedRows, Weight
@@ -16,50 +17,64 @@ from npumat.backend import QuantizedRows, Weight
 #: (a [M,K], b [N,K], out [M,N])
 Product = Callable[[Array, Any, Array], None]
 
-_CACHE_LINE = 64
+#: Those for which `products.kernel_product` can stand in.
+_ON_KERNELS = (products.dense_product, products.quantized_product, products.nibble_product)
 _SMALL_BYTES = 4096
 
 
 def snapshot(x: Array) -> Array:
-    """A C-contiguous copy, on a cache line so that no vector load straddles two."""
+    """A C-contiguous copy that the kernels read quickly."""
     if x.nbytes < _SMALL_BYTES:
         return x.copy()
-    memory = np.empty(x.nbytes + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return convert(x, x.dtype, memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape))
+    return convert(x, x.dtype, aligned_empty(x.shape, x.dtype))
 
 
-class Dense(Weight):
+class _Rows(Weight):
+    scaled_types = ("float32", "float16", "bfloat16")
+    _product: Product
+    _rows: Any
+    #: The order in which K is held, if not its own.
+    _order: Array | None = None
+
+    def multiply(self, a: Array, out: Array) -> None:
+        self._product(a if self._order is None else a.take(self._order, axis=1), self._rows, out)
+
+    def multiply_scaled(
+        self, a: Array, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
+    ) -> bool:
+        a = a if self._order is None else a.take(self._order, axis=1)
+        return self._fused(a, out, (name_of(out.dtype), rows, columns, bias))
+
+    def _fused(self, a: Array, out: Array, epilogue: products.Epilogue | None) -> bool:
+        on_kernels = self._product in _ON_KERNELS
+        return on_kernels and products.kernel_product(a, self._rows, out, epilogue)
+
+
+class Dense(_Rows):
     def __init__(self, product: Product, b: Array, keep: bool) -> None:
         self._product = product
         rows = b.swapaxes(-1, -2)
         self._rows = snapshot(rows) if keep else rows
         self.nbytes = b.nbytes
 
-    def multiply(self, a: Array, out: Array) -> None:
-        self._product(a, self._rows, out)
-
-    def read(self) -> Array:
+    def read(self) -> Any:
         return self._rows.swapaxes(-1, -2)
 
 
-class Nibbles(Weight):
+class Nibbles(_Rows):
     """int4, two to a byte."""
 
     def __init__(self, product: Product, b: Array) -> None:
         self._product = product
         self._length = len(b)
-        self._data = snapshot(pack_codes(b.T, "int4"))
-        self.nbytes = self._data.nbytes
-
-    def multiply(self, a: Array, out: Array) -> None:
-        self._product(a, self._data, out)
+        self._rows = snapshot(pack_codes(b.T, "int4"))
+        self.nbytes = self._rows.nbytes
 
     def read(self) -> Array:
-        return unpack(self._data, "int4", self._length).T
+        return unpack(self._rows, "int4", self._length).T
 
 
-class Quantized(Weight):
+class Quantized(_Rows):
     """Affine or MX. Scattered groups (g_idx) are gathered into runs, and A is reordered to suit."""
 
     def __init__(self, product: Product, b: Any, keep: bool) -> None:
@@ -68,19 +83,55 @@ class Quantized(Weight):
         self._order = _order_of_groups(rows) if keep else None
         if self._order is not None:
             rows = _reordered(rows, self._order)._replace(group_index=None)
-        self._rows = _copied(rows) if keep else rows
+        self._rows = self._copy(rows) if keep else rows
         parts = (*self._rows, self._order)
         self.nbytes = sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
 
-    def multiply(self, a: Array, out: Array) -> None:
-        self._product(a if self._order is None else a.take(self._order, axis=1), self._rows, out)
-
     def read(self) -> Any:
-        rows = self._rows
+        rows = self._held()
         if self._order is not None:
             places = np.argsort(self._order).astype(np.int32)
             rows = _reordered(rows, places)._replace(group_index=places // rows.group_size)
         return wrap_rows(rows).T
+
+    def _copy(self, rows: QuantizedRows) -> Any:
+        return rows._replace(
+            data=snapshot(rows.data),
+            scales=rows.scales.copy(),
+            zero_points=None if rows.zero_points is None else rows.zero_points.copy(),
+            group_index=None if rows.group_index is None else rows.group_index.copy(),
+        )
+
+    def _held(self) -> QuantizedRows:
+        rows: QuantizedRows = self._rows
+        return rows
+
+
+class InPanels(Quantized):
+    """The same, for the kernel of compute="fast". It is always a copy."""
+
+    def __init__(self, kernels: Any, b: Any) -> None:
+        self._kernels, self._shape = kernels, b.shape[::-1]
+        super().__init__(blocks.rounded_product, b, keep=True)
+
+    def multiply(self, a: Array, out: Array) -> None:
+        self._fused(a if self._order is None else a.take(self._order, axis=1), out, None)
+
+    def _fused(self, a: Array, out: Array, epilogue: products.Epilogue | None) -> bool:
+        done: bool = self._kernels.multiply_blocks(contiguous_rows(a), out, epilogue, *self._rows)
+        return done
+
+    def _copy(self, rows: QuantizedRows) -> blocks.Panels:
+        return blocks.pack(self._kernels, rows)
+
+    def _held(self) -> QuantizedRows:
+        return blocks.unpack(self._rows, *self._shape)
+
+
+def suits_panels(rows: QuantizedRows) -> bool:
+    """Whether its groups are whole blocks, or can be gathered into such."""
+    gathered = rows.group_index is None or _order_of_groups(rows) is not None
+    return gathered and products.has_regular_groups(rows._replace(group_index=None))
 
 
 def _order_of_groups(rows: QuantizedRows) -> Array | None:
@@ -97,12 +148,3 @@ def _reordered(rows: QuantizedRows, order: Array) -> QuantizedRows:
         return rows._replace(data=rows.data.take(order, axis=1))
     codes = unpack(rows.data, "int4", rows.length)
     return rows._replace(data=pack_codes(codes.take(order, axis=1), "int4"))
-
-
-def _copied(rows: QuantizedRows) -> QuantizedRows:
-    return rows._replace(
-        data=snapshot(rows.data),
-        scales=rows.scales.copy(),
-        zero_points=None if rows.zero_points is None else rows.zero_points.copy(),
-        group_index=None if rows.group_index is None else rows.group_index.copy(),
-    )

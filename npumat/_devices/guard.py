@@ -6,7 +6,7 @@ import atexit
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,7 +20,6 @@ from npumat.backend import Backend, Experts, Mode, Weight
 T = TypeVar("T")
 CLOSED = "the prepared weight is closed"
 _EXIT_WAIT_SECONDS = 10
-_NO_SCALING = (None, Weight.multiply_scaled)
 guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
@@ -156,15 +155,15 @@ class Guard:
 class WeightHandle:
     """A weight on a device. Dropping it frees it."""
 
-    __slots__ = ("__weakref__", "_guard", "_key", "_loaded", "scales", "totals")
+    __slots__ = ("__weakref__", "_guard", "_key", "_loaded", "scaled_types", "totals")
 
     def __init__(self, guard: Guard, loaded: Weight | Experts) -> None:
         self._guard = guard
         self._loaded: Any = loaded
         #: Its sums along K, once a product with zero points has needed them.
         self.totals: Array | None = None
-        #: Whether its products are offered to `multiply_scaled`.
-        self.scales = getattr(type(loaded), "multiply_scaled", None) not in _NO_SCALING
+        #: The types of `out` for which its products are offered to `multiply_scaled`.
+        self.scaled_types = scaled_types(loaded)
         self._key = guard.track(self, loaded)
 
     def multiply(self, a: Any, other: Any) -> Any:
@@ -174,6 +173,8 @@ class WeightHandle:
         return self._guard.call(self._multiply, a, other)
 
     def multiply_scaled(self, *arguments: Any) -> bool:
+        if self._guard.unguarded:
+            return self._multiply_scaled(arguments)
         return self._guard.call(self._multiply_scaled, arguments)
 
     def read(self) -> Any:
@@ -195,6 +196,13 @@ class WeightHandle:
         """Harmless when repeated, and a second call finishes one that a signal cut short."""
         self._loaded = None  # first, so that no call starts on it
         self._guard.release(self._key, -1)
+
+
+def scaled_types(loaded: Weight | Experts) -> Sequence[str]:
+    """Its `scaled_types`, if it has a `multiply_scaled` of its own."""
+    if not isinstance(loaded, Weight) or type(loaded).multiply_scaled is Weight.multiply_scaled:
+        return ()
+    return loaded.scaled_types
 
 
 def load(backend: Backend, mode: Mode, b: Any, keep: bool) -> Weight:

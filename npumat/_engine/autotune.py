@@ -93,7 +93,7 @@ def _race(
 def _tolerance(a: Matrix, b: Matrix, request: Request) -> Array:
     """How far right answers may differ. The rows' norms bound the sum of the terms' sizes."""
     rounded = request.a.quantized or request.b.quantized or request.final
-    relative = (a.shape[1] + 2) * 2.0**-22 + (2.0**-7 if rounded else 0)
+    relative = (a.shape[1] + 2) * 2.0**-22 + (2.0**-7 if rounded else 0) + 2.0**-5 * request.fast
     with np.errstate(all="ignore"):
         bound: Array = relative * np.multiply.outer(_norms(a), _norms(b)) + 2.0**-24
     return bound

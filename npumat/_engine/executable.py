@@ -6,20 +6,19 @@ from typing import TYPE_CHECKING
 
 from numpy import empty
 
-from npumat._devices.guard import WeightHandle
-from npumat._dtypes import Array, by_name
+from npumat._dtypes import Array, DType, by_name
 from npumat._engine.plan import Signature
 from npumat._lowering.batches import Shape, broadcast
 from npumat._lowering.operand_types import Matrix
 from npumat._lowering.parts import OperandPart, activation_encoder, encoder
 from npumat._lowering.routes import Route
-from npumat._lowering.sums import added, scaled, shifted
+from npumat._lowering.sums import CACHED_SUMS, added, scaled, shifted
 from npumat._quant.formats import BY_OPERAND
 
 if TYPE_CHECKING:
     from npumat._engine.weight import DeviceWeight
 
-_FLOAT32 = by_name("float32")
+_FLOAT32, _FLOAT64 = by_name("float32"), by_name("float64")
 
 
 class Executable:
@@ -35,29 +34,34 @@ class Executable:
         #: Whether its mode has passed the first-use check.
         self.verified = False
         self._dtype = by_name(route.mode.c)
-        self._precise = signature.precise
-        #: Whether scales turn the device's sums into float32, which it may then do itself.
-        scales = "codes" in route[1:3] or self.mode.c == "float32"
+        #: The type of the scaled sums: if a bias is still to come, and if nothing is.
+        self._wide = _FLOAT64 if signature.precise else _FLOAT32
+        halves = signature.dtype.itemsize == 2 and signature.sums == "float32"
+        self._final = signature.dtype if halves else self._wide
+        self._biased = signature.biased
+        #: Whether scales turn the device's sums into floats, which it may then do itself.
+        scales = route.a in ("codes", "rotate") or route.b == "codes" or self.mode.c == "float32"
         arrays = self.mode.a not in BY_OPERAND
-        self._in_float32 = scales and arrays and signature.sums == "float32" and not self._precise
+        self._fusable = scales and arrays and signature.sums == "float32" and not signature.precise
         #: Whether each operand is its own one part, so that there is nothing to encode.
         self._whole = route.a == route.b == "same" and signature.as_given
 
     def sums(self, weight: DeviceWeight, a: Matrix, out: Array | None, bias: Array | None) -> Array:
-        """The unrounded [..., M, N] sums, plus a float32 `bias` [N].
+        """The [..., M, N] sums, plus a float32 `bias` [N]. If that is all, they may be rounded.
 
         They are in a new array, or in `out` if they could go straight there.
         """
         shape: Shape = weight.shape
         shape = (a.shape[0], shape[0]) if len(shape) == 2 else (*shape[:-2], a.shape[-2], shape[-2])
-        if self._whole:
-            if out is None or out.dtype is not self._dtype:
-                out = empty(shape, self._dtype)
-            weight.multiply_whole(self, a, out)
-            return out if bias is None else scaled(out, None, None, False, bias)
+        dtype = self._wide if self._biased and bias is None else self._final
+        plain = bias is None and dtype is self._wide
+        if self._whole and (plain or len(shape) > 2 or shape[0] * shape[1] <= CACHED_SUMS):
+            c = out if out is not None and out.dtype is self._dtype else empty(shape, self._dtype)
+            weight.multiply_whole(self, a, c)
+            return c if bias is None else scaled(c, None, None, bias, dtype, out)
         b_parts, a_parts = weight.parts(self), self.encode_a(a)
         if len(a_parts) + len(b_parts) == 2:
-            return self._product(weight, a_parts[0], b_parts[0], shape, out, bias)
+            return self._product(weight, a_parts[0], b_parts[0], shape, out, bias, dtype)
         by_start: dict[int, list[OperandPart]] = {}
         for part in a_parts:
             by_start.setdefault(part[1], []).append(part)
@@ -66,10 +70,10 @@ class Executable:
             for a_part in by_start[b_part[1]]:
                 if scratch is None or scratch is total:
                     scratch = empty(shape, self._dtype)
-                term = self._product(weight, a_part, b_part, shape, scratch, None)
+                term = self._product(weight, a_part, b_part, shape, scratch, None, self._wide)
                 total = term if total is None else added(total, term)
         assert total is not None
-        return scaled(total, None, None, self._precise, bias)
+        return scaled(total, None, None, bias, dtype, out)
 
     def _product(
         self,
@@ -77,22 +81,27 @@ class Executable:
         x: OperandPart,
         y: OperandPart,
         shape: Shape,
-        c: Array | None,
+        out: Array | None,
         bias: Array | None,
+        dtype: DType,
     ) -> Array:
-        """The product of two parts. `c` may be written to, if it is of a suitable type."""
+        """The product of two parts, scaled as `dtype`. `out` is written to if its type suits."""
         a, _, a_scales, a_offsets = x
         b, _, b_scales, b_offsets = y
-        if self._in_float32 and type(b) is WeightHandle and b.scales and a_offsets is None:
-            if c is None or c.dtype is not _FLOAT32:
-                c = empty(shape, _FLOAT32)
-            scales = not (a_scales is b_scales is bias is None)
-            if scales and b.multiply_scaled(a, a_scales, b_scales, bias, c):
-                return c
-        if c is None or c.dtype is not self._dtype:
-            c = empty(shape, self._dtype)
+        plain = a_scales is b_scales is bias is None and dtype is self._wide
+        if self._fusable and not plain and a_offsets is b_offsets is None:
+            scales = a_scales, b_scales, bias
+            if out is None or out.dtype is not dtype:
+                out = empty(shape, dtype)
+            if weight.multiply_scaled(self.mode, a, b, scales, out):
+                return out
+            if dtype is not _FLOAT32:  # the device may scale what it cannot round
+                wide = empty(shape, _FLOAT32)
+                if weight.multiply_scaled(self.mode, a, b, scales, wide):
+                    return wide
+        c = out if out is not None and out.dtype is self._dtype else empty(shape, self._dtype)
         weight.multiply(self.mode, a if c.ndim == 2 else broadcast(a, c.shape[:-2]), b, c)
         if a_offsets is not None or b_offsets is not None:
             totals = None if a_offsets is None else weight.totals(self.mode, b, a.shape[-1])
             c = shifted(c, a, a_offsets, b_offsets, totals)
-        return scaled(c, a_scales, b_scales, self._precise, bias)
+        return scaled(c, a_scales, b_scales, bias, dtype, out)

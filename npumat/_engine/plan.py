@@ -32,7 +32,14 @@ class Signature:
         self.given, self.compute, self.name, self.long = a, types.compute, name, long
         a, b = type_after_compute(a, types.compute), type_after_compute(b, types.compute)
         final = result if result in HALVES and types.bias is None else None
-        self.request = Request(a, b, types.strategy, types.compute == "float16", final)
+        integers = a.is_integer and b.is_integer
+        fast = types.compute == "fast" and types.strategy in ("auto", "autotune") and not integers
+        self.request = Request(a, b, types.strategy, types.compute == "float16", final, fast)
+        #: The same without compute="fast", for a product that does not repay rounding B.
+        self.unrounded: Signature | None = None
+        if fast:
+            self.unrounded = _interned(a, b, types._replace(compute=None), result, name, long)
+        self.biased = types.bias is not None
         #: Whether both are ndarrays that a mode for their types could take in one product.
         self.as_given = a == self.given and not (a.quantized or b.quantized or long)
         self.autotune = types.strategy == "autotune"
@@ -91,7 +98,7 @@ def plan(
     *batch, m, n = how.sums
     transposed = None
     few = n <= _FEW_COLUMNS and m >= _MANY_ROWS and m * k >= _MANY_ELEMENTS
-    plain = types.compute is None and types.strategy == "auto" and not batch
+    plain = types.compute in (None, "fast") and types.strategy == "auto" and not batch
     if few and plain and k >= _LEAST_K_PER_COLUMN * max(n, 2):
         transposed = signature(b, a, k, types)
     in_float32 = found.sums == "float32" and found.dtype.itemsize <= 4 and not found.precise

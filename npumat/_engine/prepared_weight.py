@@ -11,18 +11,19 @@ from numpy import ndarray
 
 from npumat._devices.connection import Connection
 from npumat._devices.guard import CLOSED, WeightHandle, load
-from npumat._dtypes import Array
+from npumat._dtypes import Array, is_float, name_of
 from npumat._engine.executable import Executable
 from npumat._engine.plan import Signature
 from npumat._engine.select import attempt
-from npumat._engine.weight import DeviceWeight
+from npumat._engine.weight import DeviceWeight, Scales
 from npumat._errors import AbsentError
 from npumat._ffi.handles import close_all
 from npumat._kernels.elementwise import are_moderate
 from npumat._lowering.batches import broadcast, matrices, stack
 from npumat._lowering.operand_types import Matrix, as_public, snapshot, swapped, type_of
 from npumat._lowering.parts import OperandPart, restore
-from npumat._lowering.routes import Route
+from npumat._lowering.rounding import from_grouped_int8, from_rotated_int8
+from npumat._lowering.routes import ROUNDING, Route
 from npumat.backend import Mode, QuantizedRows
 
 
@@ -41,7 +42,7 @@ class PreparedWeight(DeviceWeight):
     There are no locks: threads that race load twice, and the spare copy is dropped.
     """
 
-    __slots__ = ("_closed", "_each", "_likely", "_loaded", "_unused")
+    __slots__ = ("_closed", "_each", "_likely", "_loaded", "_repays", "_unused")
 
     def __init__(self, connection: Connection, b: Matrix, likely: Signature) -> None:
         """Load `b` for the `likely` product."""
@@ -53,6 +54,7 @@ class PreparedWeight(DeviceWeight):
         self._each: list[PreparedWeight] = []
         #: Whether no call has come yet. If the first needs another form, the likely one is freed.
         self._unused = False
+        self._repays: bool | None = None
         if 0 in b.shape:
             connection.require_route(likely.request)
             self._loaded = {"": Loaded([], partial(_same, snapshot(b)))}
@@ -78,6 +80,11 @@ class PreparedWeight(DeviceWeight):
             self._keep({})
         return self._each
 
+    def repays_rounding(self, unrounded: Signature, a: Matrix | None) -> bool:
+        if self._repays is None:
+            self._repays = super().repays_rounding(unrounded, None)
+        return self._repays
+
     def parts(self, executable: Executable) -> list[OperandPart]:
         loaded = self._loaded.get(executable.weight_form)
         if loaded is None:
@@ -92,6 +99,11 @@ class PreparedWeight(DeviceWeight):
 
     def multiply(self, mode: Mode, a: Matrix, b: WeightHandle, out: Array) -> None:
         b.multiply(a if type(a) is ndarray else as_public(a), out)
+
+    def multiply_scaled(
+        self, mode: Mode, a: Array, b: WeightHandle, scales: Scales, out: Array
+    ) -> bool:
+        return name_of(out.dtype) in b.scaled_types and b.multiply_scaled(a, *scales, out)
 
     def multiply_whole(self, executable: Executable, a: Any, out: Array) -> None:
         handle = self.parts(executable)[0][0]
@@ -130,13 +142,13 @@ class PreparedWeight(DeviceWeight):
                     partial(load, connection.backend, executable.mode, columns, True)
                 )
                 assert handle is not None
-                plain = len(b.shape) == 2 and offsets is None
-                handle.scales = handle.scales and plain and are_moderate(scales)
+                if len(b.shape) > 2 or offsets is not None or not are_moderate(scales):
+                    handle.scaled_types = ()
                 parts.append((handle, start, scales, offsets))
         except BaseException:
             close_all(part[0] for part in parts)
             raise
-        return Loaded(parts, _reader(b, executable.route, [part[0] for part in parts]))
+        return Loaded(parts, _reader(b, executable.route, parts))
 
     def close(self) -> None:
         """Harmless when repeated, and a second call finishes one that a signal cut short."""
@@ -159,13 +171,24 @@ def prepare_each(
     return prepared
 
 
-def _reader(b: Matrix, route: Route, handles: list[WeightHandle]) -> Callable[[], Matrix]:
-    """A function that gives `b` again: from the device, if its parts there have lost nothing."""
+def _reader(b: Matrix, route: Route, parts: list[OperandPart]) -> Callable[[], Matrix]:
+    """A function that gives `b` again: from the device, if its parts there have lost nothing.
+
+    Floats that compute="fast" has quantised come back rounded, which spares a larger host copy.
+    """
+    handles, scales = [part[0] for part in parts], parts[0][2]
 
     def read(type_name: str) -> Array:
         return restore([swapped(handle.read()) for handle in handles], type_name)
 
-    if not isinstance(b, QuantizedRows):
+    if route.b in ROUNDING:
+        if isinstance(b, ndarray) and is_float(type_of(b).name) and b.itemsize > 1:
+            dtype = b.dtype
+            if route.b == "groups":
+                return lambda: from_grouped_int8(handles[0].read().rows(-2), dtype)
+            if route.b == "rotate" and scales is not None:
+                return lambda: from_rotated_int8(read("int8"), scales, dtype)
+    elif not isinstance(b, QuantizedRows):
         type_name = type_of(b).name
         if type_name not in ("int64", "uint64") or route.mode.b == "int64":  # float64 rounds them
             return partial(read, type_name)

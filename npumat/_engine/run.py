@@ -23,6 +23,7 @@ from npumat._lowering.routes import describe
 from npumat._lowering.sums import scaled
 
 T = TypeVar("T")
+_FLOAT32 = np.dtype(np.float32)
 #: Copying a result of up to this many elements to `out` is quicker than testing for overlap.
 _SMALL_OUT = 2**14
 
@@ -44,7 +45,7 @@ def run(
             weight.connection.require_route(signature.request)  # it is refused like any other
             sums = np.zeros(folding.sums if folding else call.shape, signature.sums)
         elif transposed and (flipped := _swap(Executable.sums, weight, transposed, a)) is not None:
-            sums = scaled(np.ascontiguousarray(flipped.T), None, None, False, bias)
+            sums = scaled(np.ascontiguousarray(flipped.T), None, None, bias, _FLOAT32)
         else:
             sums = attempt(Executable.sums, weight, signature, a, direct, bias)
     except AbsentError:

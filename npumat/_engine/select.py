@@ -26,6 +26,8 @@ def attempt(
 
     AbsentError means that `weight` is a batch, which that route takes only a matrix at a time.
     """
+    if signature.unrounded and not weight.repays_rounding(signature.unrounded, a):
+        signature = signature.unrounded
     executables = weight.plans.get(signature) or _executables(weight, signature)
     if signature.autotune and a is not None:
         return use(fastest(weight, signature, executables, a), weight, a, out, bias)

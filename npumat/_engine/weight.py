@@ -6,23 +6,31 @@ import math
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from npumat._devices.connection import Connection
-from npumat._devices.guard import load
-from npumat._dtypes import Array
+from npumat._devices.guard import load, scaled_types
+from npumat._dtypes import Array, name_of
 from npumat._engine.executable import Executable
 from npumat._engine.plan import Signature
 from npumat._errors import AbsentError
+from npumat._kernels.elementwise import are_moderate
 from npumat._lowering.batches import broadcast, matrices
 from npumat._lowering.operand_types import Matrix, as_public, swapped
 from npumat._lowering.parts import OperandPart
+from npumat._lowering.sums import CACHED_SUMS
 from npumat.backend import Backend, Mode
 
 #: A larger batch of large matrices is converted one at a time, to bound the scratch memory.
 _LARGEST_CONVERTED_BATCH, _LARGE_MATRIX = 2**24, 2**17
+#: A B that could be read in place is rounded only if N and K are at least this, and for a single
+#: call only if this many rows share the cost.
+_LEAST_ROUNDED_SIZE, _LEAST_ROUNDING_ROWS = 32, 32
+
+#: Those of the rows and of the columns, and the bias.
+Scales: TypeAlias = "tuple[Array | None, Array | None, Array | None]"
 
 
 class DeviceWeight:
@@ -46,6 +54,15 @@ class DeviceWeight:
     def matrices(self) -> Iterable[DeviceWeight]:
         """Those of a batch, in C order."""
         return (DeviceWeight(self.connection, b) for b in matrices(self.source()))
+
+    def repays_rounding(self, unrounded: Signature, a: Matrix | None) -> bool:
+        """Whether compute="fast" should round anything. `a` is None if there will be many calls."""
+        connection, (n, k) = self.connection, self.shape[-2:]
+        if not connection.backend.reads_in_place:
+            return True
+        small = min(n, k) < _LEAST_ROUNDED_SIZE or (len(self.shape) > 2 and n * k < _LARGE_MATRIX)
+        few = a is not None and a.shape[-2] < _LEAST_ROUNDING_ROWS
+        return not ((small or few) and connection.has_route(unrounded.request))
 
     def parts(self, executable: Executable) -> list[OperandPart]:
         """B as `multiply` takes it."""
@@ -74,6 +91,16 @@ class DeviceWeight:
         backend = self.connection.backend
         multiply = backend.multiply_once if out.ndim == 2 else partial(_multiply_batch, backend)
         self.connection.call(multiply, mode, as_public(a), swapped(as_public(b)), out)
+
+    def multiply_scaled(self, mode: Mode, a: Array, b: Any, scales: Scales, out: Array) -> bool:
+        """As `Weight.multiply_scaled`, for the matrices of two parts."""
+        connection = self.connection
+        free = connection.unguarded and connection.backend.reads_in_place
+        if not (free and out.ndim == 2 and out.size > CACHED_SUMS and are_moderate(scales[1])):
+            return False
+        with closing(load(connection.backend, mode, as_public(b).T, False)) as weight:
+            suits = name_of(out.dtype) in scaled_types(weight)
+            return suits and weight.multiply_scaled(a, *scales, out)
 
     def multiply_whole(self, executable: Executable, a: Any, out: Array) -> None:
         """The same, for two ndarrays that need no encoding."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy import empty  # np.empty is slow to look up
 
 from npumat._dtypes import Array, DType, name_of
 from npumat._kernels.loader import native
+from npumat._kernels.rotation import rotate
 
 _FLOATS = ("float32", "float16", "bfloat16")
 _FLOAT32, _INT8 = np.dtype(np.float32), np.dtype(np.int8)
@@ -16,6 +18,7 @@ _SMALLEST = 512  # elements: NumPy converts fewer sooner than we can choose a ke
 _SMALLEST_SLICE = 4096
 _SMALL_COPY = 2**14
 _BLOCK_ELEMENTS = 2**19
+_CACHE_LINE = 64
 
 
 def convert(x: Array, dtype: DType, out: Array | None = None) -> Array:
@@ -44,6 +47,14 @@ def contiguous_rows(x: Array) -> Array:
     if x.strides[1] == x.itemsize or x.shape[1] == 1:
         return x
     return convert(x, x.dtype, empty(x.shape, x.dtype))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """A new array on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def padded(x: Array, rows: int, columns: int) -> Array:
@@ -133,29 +144,33 @@ def round_to_half(x: Array) -> tuple[Array, bool]:
     return half, overflowed
 
 
-def quantize_rows(x: Array) -> tuple[Array, Array]:
+def quantize_rows(x: Array, signs: Array | None = None) -> tuple[Array, Array]:
     """Floats [M,K] as C-contiguous int8 codes in -127..127 and float32 scales [M].
 
     A row of zeros gets scale 1. A row with NaN or inf gets scale NaN and codes 0. A float64 row
     whose scale is beyond float32 raises ValueError.
+
+    With `signs_for(K)`, the rows are rotated first. Their scales are then rounded to eight bits, so
+    that rows which are rotated back and stored as 16-bit floats get the same scales again.
     """
     shape, flags, name = x.shape, x.flags, _kernel_name(x.dtype)
     codes, scales = empty(shape, _INT8), empty(shape[0], _FLOAT32)
     kernels = native("linear") if name and flags.aligned else None
     if kernels is not None and flags.c_contiguous:
-        kernels.quantize_rows(name, x, codes, scales)
+        kernels.quantize_rows(name, x, codes, scales, signs)
         return codes, scales
     height = max(64, _BLOCK_ELEMENTS // max(shape[1], 1))
     for top in range(0, shape[0], height):
         rows = slice(top, top + height)
         if kernels is None:
-            codes[rows], scales[rows] = _quantize_in_numpy(x[rows])
+            part = x[rows] if signs is None else rotate(x[rows])
+            codes[rows], scales[rows] = _quantize_in_numpy(part, short=signs is not None)
         else:
-            kernels.quantize_rows(name, contiguous_rows(x[rows]), codes[rows], scales[rows])
+            kernels.quantize_rows(name, contiguous_rows(x[rows]), codes[rows], scales[rows], signs)
     return codes, scales
 
 
-def _quantize_in_numpy(x: Array) -> tuple[Array, Array]:
+def _quantize_in_numpy(x: Array, short: bool) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
         x = x if x.itemsize > 4 else x.astype(np.float32, copy=False)
         peaks = np.abs(x).max(axis=1, initial=0)
@@ -169,6 +184,9 @@ def _quantize_in_numpy(x: Array) -> tuple[Array, Array]:
         # A subnormal scale is coarse: rounded down, it would push codes past 127.
         coarse = (scales < 2.0**-126) & (scales.astype(np.float64) * 127 < peaks)
         scales[coarse] = np.nextafter(scales[coarse], np.float32(1))
+        if short:
+            bits = (scales.view(np.int32) + 0x8000) & ~0xFFFF
+            scales = np.where(scales >= 2.0**-126, bits.view(np.float32), scales)
         scales[peaks == 0] = 1
         scales[~finite] = np.nan
         codes = np.rint(x / scales[:, None])
@@ -187,20 +205,26 @@ def scale_sums(
     """out = c * rows[..., None] * columns[..., None, :] + bias, in float32; or nothing, and False.
 
     It declines scales unless they `are_moderate`. `c` is int32 or float32, and may be `out`.
-    The others are float32, or None. All are aligned and C-contiguous.
+    `out` is float32, or a 16-bit float, which is rounded to. The others are float32, or None.
+    All are aligned and C-contiguous.
     """
     kernels = native("linear")
     if kernels is not None and c.ndim == 2:
-        done: bool = kernels.scale_sums(name_of(c.dtype), c, rows, columns, bias, out)
+        done: bool = kernels.scale_sums(
+            name_of(c.dtype), c, out, (name_of(out.dtype), rows, columns, bias)
+        )
         return done
     if not (are_moderate(rows) and are_moderate(columns)):
         return False
     with np.errstate(all="ignore"):
-        np.copyto(out, c, casting="unsafe")
+        wide = out if out.itemsize == 4 else empty(c.shape, _FLOAT32)
+        np.copyto(wide, c, casting="unsafe")
         if rows is not None:
-            out *= rows[..., None]
+            wide *= rows[..., None]
         if columns is not None:
-            out *= columns[..., None, :]
+            wide *= columns[..., None, :]
         if bias is not None:
-            out += bias
+            wide += bias
+    if wide is not out:
+        convert(wide, out.dtype, out)
     return True

@@ -1,4 +1,4 @@
-"""`compute=`: the only losses that we inflict on an operand, and only when the caller asks."""
+"""`compute=`: the losses that the caller allows, and that are the same on every device."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ from npumat._quant import decode_rows
 from npumat._quant.packing import row_blocks
 from npumat.backend import QuantizedRows
 
-COMPUTE = ("float16", "int8")
+COMPUTE = ("fast", "float16", "int8")
 _BLOCK_ELEMENTS = 2**19
 
 
 def type_after_compute(given: OperandType, compute: str | None) -> OperandType:
-    """What `compute` turns a type into. Integers, and quantised arrays that fit, stay."""
+    """What `compute` turns a type into. Integers, and quantised arrays that fit, stay.
+
+    So does all under "fast", where each device's route does the rounding (rounding.py).
+    """
     if compute == "float16" and is_float(given.name):
         return OperandType("float16")
     fits = given.integers or (given.affine and given.group == 0)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from npumat._dtypes import integer_range
 from npumat._lowering.operand_types import SCATTERED, OperandType, holds, sum_type
 from npumat._lowering.precision import type_after_compute
+from npumat._lowering.rounding import GROUP
 from npumat.backend import Mode
 
 STRATEGIES = ("auto", "scalar", "tensor_core", "residue_first", "autotune")
@@ -17,6 +18,8 @@ HALVES = ("float16", "bfloat16")
 _STRATEGY_TYPES = {"tensor_core": (*HALVES, "int8"), "residue_first": HALVES}
 #: Runs shorter than this are mostly padding, and each is a call and a weight of its own.
 _SHORTEST_GOOD_RUN = 16
+#: A mode that rounds A takes groups of B that are multiples of this.
+_BLOCK = 32
 
 #: How an operand becomes what a mode takes:
 #: same      it is that already
@@ -25,9 +28,16 @@ _SHORTEST_GOOD_RUN = 16
 #: integers  as codes, but there are no scales
 #: decode    it is dequantised to float32 or wider
 #: terms     it is dequantised to a sum of 16-bit matrices, each scaled by powers of two
-#: round     it is dequantised to one such matrix, as compute="float16" allows
-Step = Literal["same", "widen", "codes", "integers", "decode", "terms", "round"]
+#: round     it is rounded to one such matrix, as compute="float16" and "fast" allow
+#: And only for compute="fast":
+#: narrow    it is rounded to float32
+#: groups    it is quantised to int8 in small groups, for a mode that rounds
+#: rotate    its rows are rotated, and quantised to int8. The other operand's are too
+Step = Literal[
+    "same", "widen", "codes", "integers", "decode", "terms", "round", "narrow", "groups", "rotate"
+]
 AS_CODES = ("codes", "integers")
+ROUNDING = ("round", "narrow", "groups", "rotate")
 
 
 class Request(NamedTuple):
@@ -40,6 +50,8 @@ class Request(NamedTuple):
     lossy: bool = False
     #: A 16-bit type that the device may round the sums to, because nothing follows them.
     final: str | None = None
+    #: Whether the caller allowed any of the routes of compute="fast".
+    fast: bool = False
 
 
 class Route(NamedTuple):
@@ -60,8 +72,13 @@ def routes(request: Request, modes: Sequence[Mode]) -> list[Route]:
     if _strategy_refusal(request):
         return []
     wanted = {"auto", "autotune"} if request.strategy == "autotune" else {request.strategy}
-    found = (_route(request, mode) for mode in modes if wanted.intersection(mode.strategies))
-    return sorted(filter(None, found), key=lambda route: _cost(request, route))
+    usable = [mode for mode in modes if wanted.intersection(mode.strategies)]
+    found = [_route(request, mode) for mode in usable]
+    if request.fast:
+        found += [_rounding_route(request, mode) for mode in modes if "fast" in mode.strategies]
+        found += [_rounding_route(request, mode) for mode in usable]
+    unique = dict.fromkeys(filter(None, found))
+    return sorted(unique, key=lambda route: (_rank(request, route), _cost(request, route)))
 
 
 def refusal(request: Request, modes: Sequence[Mode]) -> str:
@@ -135,6 +152,49 @@ def _step(operand: OperandType, target: str, lossy: bool) -> Step | None:
     return "decode" if holds(target, "float32") else None
 
 
+def _rounding_route(request: Request, mode: Mode) -> Route | None:
+    """How a mode serves compute="fast" if the operands may be rounded for it."""
+    if mode[:3] == ("int8", "int8", "int32"):
+        return Route(mode, "rotate", "rotate")
+    if mode.c != "float32":
+        return None
+    a = _rounding_step(request.a, mode.a)
+    b = (_block_step if "fast" in mode.strategies else _rounding_step)(request.b, mode.b)
+    return Route(mode, a, b) if a and b else None
+
+
+def _rounding_step(operand: OperandType, target: str) -> Step | None:
+    step = _step(operand, target, lossy=False)
+    if step in ("same", "widen", "decode"):
+        return step
+    return "round" if target in HALVES else "narrow" if target == "float32" else None
+
+
+def _block_step(operand: OperandType, target: str) -> Step | None:
+    if operand.name == target and (operand.group % _BLOCK == 0 or operand.group == SCATTERED):
+        return "same"
+    return "groups" if target == "affine_int8" and not _has_four_bits(operand) else None
+
+
+def _has_four_bits(operand: OperandType) -> bool:
+    return operand.format is not None and operand.format.bits == 4
+
+
+def _rank(request: Request, route: Route) -> int:
+    """For compute="fast": the kinds of route, the quickest first."""
+    if not request.fast:
+        return 0
+    kinds = (
+        route.a in AS_CODES and route.b in AS_CODES and route.mode.c == "int32" and not route.run,
+        "fast" in route.mode.strategies,
+        route.b == "same" and request.b.quantized,  # it stays at its packed size
+        route.b == "rotate",
+        route.a not in ROUNDING and route.b not in ROUNDING and "terms" not in (route.a, route.b),
+        True,
+    )
+    return kinds.index(True)
+
+
 def _cost(request: Request, route: Route) -> tuple[int, int]:
     """Keep the weight as it is if possible, then the activations. Ties go by the modes' order."""
     b = _effort(request.b, route.b, route.mode.b, route.run)
@@ -170,8 +230,14 @@ def describe(request: Request, route: Route, terms: int, names: str) -> str:
 
 
 def _note(name: str, operand: OperandType, step: Step, target: str) -> str:
+    if step == "rotate":
+        return f"{name} rotated (Hadamard) and rounded to int8"
+    if step == "groups":
+        return f"{name} rounded to int8 in groups of {GROUP}"
     if step == "same" or operand.name == target:
         return ""
+    if not operand.quantized and step in ROUNDING:
+        return f"{name} rounded to {target}"
     if not operand.quantized:
         return f"{name} converted exactly from {operand.name}"
     if step == "integers":

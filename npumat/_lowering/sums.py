@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy import empty
 
-from npumat._dtypes import Array
+from npumat._dtypes import Array, DType
 from npumat._kernels.elementwise import convert, scale_sums
 
-_FLOAT32 = np.dtype(np.float32)
+#: Up to this many sums stay in the cache until a second pass finishes them.
+CACHED_SUMS = 2**14
+_FLOAT64 = np.dtype(np.float64)
 _LONGEST_OFFSET_RUN = (2**31 - 1) // 255**2
 
 
@@ -31,16 +33,23 @@ def shifted(c: Array, a: Array, p: Array | None, q: Array | None, b_totals: Arra
 
 
 def scaled(
-    c: Array, rows: Array | None, columns: Array | None, precise: bool, bias: Array | None = None
+    c: Array,
+    rows: Array | None,
+    columns: Array | None,
+    bias: Array | None,
+    dtype: DType,
+    out: Array | None = None,
 ) -> Array:
     """`c`, which is scratch, times the scales of its rows and columns, plus a float32 bias [N].
 
-    That is float32, unless `precise` or unless float32 could overflow between the two scales.
+    That is of float type `dtype`, and in `out` if it is of that type too. It is float64 if float32
+    could overflow between the two scales, and `c` itself if there is nothing to apply.
     """
     if rows is None and columns is None and bias is None:
         return c
-    if not precise and c.itemsize == 4:
-        out = c if c.dtype is _FLOAT32 else empty(c.shape, _FLOAT32)
+    if dtype is not _FLOAT64 and c.itemsize == 4:
+        if out is None or out.dtype is not dtype:
+            out = c if c.dtype is dtype else empty(c.shape, dtype)
         if scale_sums(c, rows, columns, bias, out):
             return out
     with np.errstate(all="ignore"):

@@ -37,7 +37,7 @@ def matmul(
 
     The operands may be arrays of any kind, or quantised arrays. Integers of up to 8 bits give
     exact int32; floats are summed in float32 (float64 if an operand is) and rounded once, to
-    `out_dtype` if given. `compute` ("float16" or "int8") allows rounding the inputs.
+    `out_dtype` if given. `compute` ("fast", "float16" or "int8") allows rounding the inputs.
     `out_scale` and `out_zero_point` requantise the result to int8.
     """
     options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
@@ -122,6 +122,6 @@ def explain(
     options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
     job = _check(a, b, options, out)
     (route, size), chosen, skipped = choose(parse(device), _outline, job)
-    if compute is not None:
+    if compute not in (None, "fast"):  # whose route says what it rounds
         route += f'; inputs rounded as compute="{compute}" allows'
     return Plan(chosen, strategy, route, skipped, job[2].signature.dtype, size)

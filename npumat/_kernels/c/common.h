@@ -73,7 +73,7 @@ enum { NM_PORTABLE = 0, NM_AVX2 = 1, NM_AVX512 = 2, NM_NEON = 1, NM_DOTPROD = 2 
 typedef void (*nm_task)(void *context, ptrdiff_t begin, ptrdiff_t end);
 
 typedef struct {
-    int level;
+    int level, best_level;
     int (*threads)(void);
     void (*parallel_for)(ptrdiff_t count, ptrdiff_t grain, nm_task task, void *context);
 } nm_runtime;

@@ -35,6 +35,8 @@ def values_of(b):
 def test_every_mode_multiplies_and_reads_back(isa, mode, keep):
     for m, k, n in ((1, 1, 1), (2, 32, 9), (3, 77, 70), (25, 161, 67)):
         (a, a_values), (b, b_values) = operand(mode.a, (m, k)), operand(mode.b, (k, n))
+        if "fast" in mode.strategies:  # so that rounding loses nothing
+            a[:, ::32] = a_values[:, ::32] = 127
         weight = CpuBackend().load(mode, b, keep=keep)
         out = np.full((m, n), 77, mode.c)
         weight.multiply(a, out)
@@ -44,7 +46,7 @@ def test_every_mode_multiplies_and_reads_back(isa, mode, keep):
         assert np.array_equal(values_of(weight.read()), values_of(b))
 
 
-@pytest.mark.parametrize("mode", [m for m in MODES if "auto" not in m.strategies], ids=str)
+@pytest.mark.parametrize("mode", [m for m in MODES if not {"auto", "fast"} & {*m.strategies}], ids=str)
 def test_the_reference_modes_use_none_of_our_c(mode):
     (a, _), (b, _) = operand(mode.a, (40, 100)), operand(mode.b, (100, 50))
     weight = CpuBackend().load(mode, b, keep=True)

@@ -223,7 +223,7 @@ def test_the_kernels_check_their_arguments():
     a, b, out = np.ones((2, 64), "f4"), np.ones((3, 64), "f2"), np.ones((2, 3), "f4")
     q, frozen = quantized("int4", 3, 64), np.broadcast_to(out, out.shape)
     unaligned = np.frombuffer(bytes(513), "f4", offset=1).reshape(2, 64)
-    for message, *arguments in [
+    for message, name, x, y, place, *groups in [
         ("cannot take 'float8'", "float8", a, b, out),
         ("b has the wrong shape", "float16", a, b[:, 1:], out),
         ("b has the wrong item size", "float32", a, b, out),
@@ -238,4 +238,4 @@ def test_the_kernels_check_their_arguments():
         ("group_size", "affine_int4", a, q.data, out, q.scales, "float16", None, 0),
     ]:
         with pytest.raises(ValueError, match=message):
-            native("linear").multiply_rows(*arguments)
+            native("linear").multiply_rows(x, place, None, name, y, *groups)

@@ -5,6 +5,8 @@
 #define LANES 8
 #define PER_WORD 2 /* the instruction for bytes saturates */
 enum { UNSIGNED_B = 0, ROWS_BY_4 = 2, FEW_ROWS = 12, TILE_N = 6, TILE_VECTORS = 2 };
+enum { UNSIGNED_NIBBLES = 1, INT4_GAIN = 1, BLOCK_ROWS = 16, RECORD_BYTES = 32 };
+enum { DOT_ROWS = 2, DOT_VECTORS = 1 };
 #include "vector.h"
 
 INLINE __m128i low(vu x) { return _mm256_castsi256_si128((__m256i)x); }
@@ -24,6 +26,7 @@ INLINE void store_half(void *to, vf x) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vi larger(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE vf minimum(vf a, vf b) { return _mm256_min_ps(a, b); }
 
 INLINE vu product_add(vu a, vu b, vu sums) {
@@ -51,6 +54,27 @@ INLINE vf fp4_table(vf scale) {
 INLINE vf fp4_values(vu codes, vf table) {
     return (vf)((vu)_mm256_permutevar8x32_ps(table, (__m256i)codes) ^ codes << 28);
 }
+
+INLINE vb look_up(vb table, vb indices) {
+    return (vb)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+
+/* vpmaddubsw takes unsigned weights, so int8 ones pass their signs to A. Its 16-bit sums have
+ * room for one word of int8, four of FP4, or all eight of int4. */
+INLINE void dot_word(int format, int word, const int8_t *a, vu b, partial *dot) {
+    const int run = format == AFFINE8 ? 1 : format == FP4 ? 4 : 8;
+    __m256i x = (__m256i)splat_word_of(a, word), y = (__m256i)b;
+    if (format == AFFINE8) x = _mm256_sign_epi8(x, y), y = _mm256_abs_epi8(y);
+    __m256i sums = _mm256_maddubs_epi16(y, x);
+    if (word % run) sums = _mm256_add_epi16(sums, (__m256i)dot->narrow[0]);
+    __asm__("" : "+x"(sums)); /* or GCC puts off the additions, and spills the products */
+    dot->narrow[0] = (vu)sums;
+    if (word % run < run - 1) return;
+    dot->wide[0] += (vu)_mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+    __asm__("" : "+x"(dot->wide[0]));
+}
+INLINE partial open_dot(int32_t start) { return (partial){{splat_word(start)}}; }
+INLINE vf close_dot(partial dot) { return to_float((vi)dot.wide[0]); }
 
 #include "kernels.h"
 #endif

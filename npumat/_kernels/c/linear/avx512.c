@@ -5,6 +5,8 @@
 #define LANES 16
 #define PER_WORD 4
 enum { UNSIGNED_B = 1, ROWS_BY_4 = 4, FEW_ROWS = 20, TILE_N = 8, TILE_VECTORS = 2 };
+enum { UNSIGNED_NIBBLES = 1, INT4_GAIN = 1, BLOCK_ROWS = 16, RECORD_BYTES = 32 };
+enum { DOT_ROWS = 4, DOT_VECTORS = 2 };
 #include "vector.h"
 
 INLINE vu load_u8(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
@@ -20,6 +22,7 @@ INLINE void store_half(void *to, vf x) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 INLINE vf multiply_add(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vi larger(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE vf minimum(vf a, vf b) { return _mm512_min_ps(a, b); }
 
 INLINE vu product_add(vu a, vu b, vu sums) {
@@ -41,6 +44,16 @@ INLINE vf fp4_table(vf scale) {
     return (vf){0, .5, 1, 1.5, 2, 3, 4, 6, -0.0, -.5, -1, -1.5, -2, -3, -4, -6} * scale;
 }
 INLINE vf fp4_values(vu codes, vf table) { return _mm512_permutexvar_ps((__m512i)codes, table); }
+
+INLINE vb look_up(vb table, vb indices) {
+    return (vb)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+
+INLINE void dot_word(int format, int word, const int8_t *a, vu b, partial *dot) {
+    dot->wide[0] = dot_add(splat_word_of(a, word), b, dot->wide[0]);
+}
+INLINE partial open_dot(int32_t start) { return (partial){{splat_word(start)}}; }
+INLINE vf close_dot(partial dot) { return to_float((vi)dot.wide[0]); }
 
 #include "kernels.h"
 #endif

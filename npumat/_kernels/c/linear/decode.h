@@ -20,9 +20,9 @@ typedef struct {
 
 INLINE vf load_scales(int type, const void *from) {
     if (type < E8M0) return load_floats(type, from);
-    vu byte = load_u8(from);
-    vu bits = byte << 23 | ((vu)((byte == 0) | (byte == 255)) & 1 << 22); /* 2^-127 and NaN */
-    return type == E8M0 ? (vf)bits : (vf)bits * 0x1p-6f;
+    vf power = (vf)larger((vi)(load_u8(from) << 23), (vi)splat(0x1p-127f));
+    power = multiply_add(power, splat(0), power); /* 255 has become inf, and stands for NaN */
+    return type == E8M0 ? power : power * 0x1p-6f;
 }
 
 /* A vector's worth of `row` from `first`: in place if it is inside the array, else gathered. */
@@ -107,6 +107,12 @@ INLINE void decode(int format, minifloat f, const char *from, group g, vu out[2]
         vs bytes = load_small(from);
         out[0] = (vu)(((bytes & 15) ^ 8) - 8);
         out[1] = (vu)(bytes >> 4);
+#if ARM_LEVEL >= 1
+    } else if (format == FLOAT16) {
+        float16x8_t halves = (float16x8_t)load(from);
+        out[0] = (vu)vcvt_f32_f16(vget_low_f16(halves));
+        out[1] = (vu)vcvt_high_f32_f16(halves);
+#endif
     } else {
         UNROLLED for (int i = 0; i < 2; i++, from += step_bytes(format) / 2) {
             if (format == INT8)

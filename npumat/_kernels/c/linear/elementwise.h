@@ -45,8 +45,6 @@ APART int convert_run(int from, int to, const char *src, char *dst, ptrdiff_t co
 #undef PAIR
 }
 
-INLINE vi larger(vi a, vi b) { return (vi)pick(a > b, (vu)a, (vu)b); }
-
 /* The bits of the largest magnitude, which order NaN above inf. */
 INLINE int32_t peak_bits(int format, const char *x, ptrdiff_t count) {
     const int bytes = LANES * bits_of(format) / 8;
@@ -62,7 +60,9 @@ INLINE int32_t peak_bits(int format, const char *x, ptrdiff_t count) {
 /* Adding 1.5 * 2^23 rounds to an integer, ties to even, and leaves it in the low bits. */
 INLINE vi rounded(vf x) { return (vi)(x + 0x1.8p23f) - (int32_t)nm_bits(0x1.8p23f); }
 
-INLINE float quantize_row(int format, const char *x, int8_t *codes, ptrdiff_t count) {
+/* A `short_scale` has eight significant bits, as elementwise.py explains. */
+INLINE float quantize_row(int format, const char *x, int8_t *codes, ptrdiff_t count,
+                          int short_scale) {
     int32_t bits = peak_bits(format, x, count);
     if (bits == 0 || bits >= INFINITE) {
         memset(codes, 0, count);
@@ -70,6 +70,7 @@ INLINE float quantize_row(int format, const char *x, int8_t *codes, ptrdiff_t co
     }
     float peak = nm_float(bits), scale = peak / 127;
     if (scale < 0x1p-126f && scale * 127.0 < peak) scale = nm_float(nm_bits(scale) + 1);
+    if (short_scale && scale >= 0x1p-126f) scale = nm_float((nm_bits(scale) + 0x8000) & ~0xffffu);
     for (; count >= LANES; count -= LANES, x += LANES * bits_of(format) / 8, codes += LANES)
         store_i8(codes, rounded(load_floats(format, x) / scale));
     if (count) {
@@ -86,34 +87,8 @@ APART void quantize_rows(void *context, ptrdiff_t begin, ptrdiff_t end) {
         const char *x = nm_row(&q->x, i);
         int8_t *codes = nm_row(&q->codes, i);
         float *scale = (float *)q->scales.data + i;
-        if (q->format == FLOAT32) *scale = quantize_row(FLOAT32, x, codes, q->x.cols);
-        if (q->format == FLOAT16) *scale = quantize_row(FLOAT16, x, codes, q->x.cols);
-        if (q->format == BFLOAT16) *scale = quantize_row(BFLOAT16, x, codes, q->x.cols);
-    }
-}
-
-APART void scale_sums(void *context, ptrdiff_t begin, ptrdiff_t end) {
-    const scaling *s = context;
-    const float *columns = (float *)s->columns.data, *bias = (float *)s->bias.data;
-    const ptrdiff_t count = s->out.cols;
-    const int integers = s->integers;
-    for (ptrdiff_t i = begin; i < end; i++) {
-        const char *sums = nm_row(&s->sums, i);
-        float *out = nm_row(&s->out, i), factor = s->rows.data ? ((float *)s->rows.data)[i] : 1;
-        ptrdiff_t c = 0;
-        for (; c + LANES <= count; c += LANES) {
-            vu words = load(sums + 4 * c);
-            vf x = (integers ? to_float((vi)words) : (vf)words) * factor;
-            if (columns) x *= (vf)load(columns + c);
-            if (bias) x += (vf)load(bias + c);
-            store(out + c, (vu)x);
-        }
-        for (; c < count; c++) {
-            int32_t word;
-            memcpy(&word, sums + 4 * c, 4);
-            float x = (integers ? (float)word : nm_float(word)) * factor;
-            if (columns) x *= columns[c];
-            out[c] = bias ? x + bias[c] : x;
-        }
+        if (q->format == FLOAT32) *scale = quantize_row(FLOAT32, x, codes, q->x.cols, 0);
+        if (q->format == FLOAT16) *scale = quantize_row(FLOAT16, x, codes, q->x.cols, 0);
+        if (q->format == BFLOAT16) *scale = quantize_row(BFLOAT16, x, codes, q->x.cols, 0);
     }
 }

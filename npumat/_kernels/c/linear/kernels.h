@@ -5,8 +5,12 @@
 
 #include "columns.h"
 #include "elementwise.h"
+#include "epilogue.h"
+
+#include "block_product.h"
 #include "few_rows.h"
 #include "many_rows.h"
+#include "rotate.h"
 
 /* A is packed about this much at a time, or BLOCK_M rows if that is more. */
 enum { SLAB_BYTES = 4 << 20 };
@@ -29,7 +33,19 @@ APART int multiply_slabs(const product *p, _Atomic int *too_small) {
     return 1;
 }
 
+/* A few rows' sums come one at a time, so they are gathered first. They fit in the cache. */
+APART int multiply_then_finish(const product *p) {
+    product plain = *p;
+    plain.out.itemsize = 4, plain.out.row_stride = 4 * p->out.cols;
+    plain.out.data = malloc(p->out.rows * plain.out.row_stride);
+    int done = plain.out.data && multiply_slabs(&plain, NULL);
+    if (done) finish_rows(&(finishing){&p->epilogue, &plain.out, &p->out}, 0, p->out.rows);
+    free(plain.out.data);
+    return done;
+}
+
 APART int multiply_rows(const product *p) {
+    if (p->epilogue.wanted && p->a.rows <= FEW_ROWS) return multiply_then_finish(p);
     if (p->format == BFLOAT16 && p->a.rows > FEW_ROWS && suits_pairs(&p->a)) {
         product paired = *p;
         _Atomic int too_small = 0;
@@ -39,4 +55,5 @@ APART int multiply_rows(const product *p) {
     return multiply_slabs(p, NULL);
 }
 
-const kernels KERNELS = {multiply_rows, multiply_columns, convert_run, quantize_rows, scale_sums};
+const kernels KERNELS = {LANES,       multiply_rows, multiply_blocks, multiply_columns,
+                         convert_run, quantize_rows, rotate_rows,     finish_rows};

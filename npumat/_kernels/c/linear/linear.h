@@ -11,6 +11,8 @@ enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS, AFFINE8, AFFINE4, FP4, MINIFLOAT, INT8
 /* Scales are FLOAT32, FLOAT16, BFLOAT16 or these. mxint8 is AFFINE8 with E8M0 / 64. */
 enum { E8M0 = 16, E8M0_64THS };
 enum { MX_GROUP = 32 };
+/* A product in blocks rounds BLOCK values of A together, and reads PANEL columns of B together. */
+enum { BLOCK = 32, PANEL = 32 };
 
 NM_INLINE int is_integer(int format) { return format == INT8 || format == INT4; }
 NM_INLINE int is_scaled(int format) { return format >= AFFINE8 && format <= MINIFLOAT; }
@@ -24,12 +26,19 @@ typedef struct {
     int exponent_bits, mantissa_bits, largest;
 } minifloat;
 
+/* out = sums * rows[M,1] * columns[N] + bias[N], as a `type`. Each of the three may be absent. */
+typedef struct {
+    int wanted, integers, type;
+    nm_array rows, columns, bias;
+} epilogue;
+
 /* out[M,N] = a[M,K] @ B. */
 typedef struct {
     int format, scale_type;
     minifloat element;
     nm_array a, b, out, scales, zero_points;
     ptrdiff_t group_size;
+    epilogue epilogue;
 } product;
 
 /* dst = src, for matrices of one shape. */
@@ -41,37 +50,50 @@ typedef struct {
 
 typedef struct {
     int format;
-    nm_array x, codes, scales;
+    nm_array x, codes, scales, signs;
+    _Atomic int failed; /* for want of memory */
 } quantization;
 
 typedef struct {
-    int integers;
-    nm_array sums, rows, columns, bias, out;
-} scaling;
+    const epilogue *epilogue;
+    const nm_array *sums, *out;
+} finishing;
 
+/* From rows[N,K] of `bits` to the panels of block_layout.h, for vectors of `lanes`. */
 typedef struct {
-    int (*multiply_rows)(const product *); /* B is [N,K]; returns 0 if out of memory */
+    int bits, lanes;
+    nm_array rows, panels;
+} packing;
+
+/* Those that return an int for a product give 0 if they are out of memory. */
+typedef struct {
+    int lanes;
+    int (*multiply_rows)(const product *);     /* B is [N,K] */
+    int (*multiply_blocks)(const product *);   /* B is in panels */
     void (*multiply_columns)(const product *); /* B is [K,N] */
     int (*convert_run)(int from, int to, const char *src, char *dst, ptrdiff_t count);
-    nm_task quantize_rows, scale_sums;
+    nm_task quantize_rows, rotate_rows, finish_rows;
 } kernels;
 
 NM_HIDDEN extern const kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels,
     dotprod_kernels;
 
-static inline const kernels *best_kernels(void) {
+static inline const kernels *kernels_at(int level) {
 #if NM_X86
-    if (nm_has(NM_AVX2)) return nm_has(NM_AVX512) ? &avx512_kernels : &avx2_kernels;
+    if (level >= NM_AVX2) return level >= NM_AVX512 ? &avx512_kernels : &avx2_kernels;
 #elif NM_ARM
-    if (nm_has(NM_NEON)) return nm_has(NM_DOTPROD) ? &dotprod_kernels : &neon_kernels;
+    if (level >= NM_NEON) return level >= NM_DOTPROD ? &dotprod_kernels : &neon_kernels;
 #endif
     return &portable_kernels;
 }
+
+static inline const kernels *best_kernels(void) { return kernels_at(nm_shared->level); }
 
 /* dst[cols,rows] = src[rows,cols].T, for items of 1, 2, 4 or 8 bytes. Strides are in bytes. */
 NM_HIDDEN void transpose(void *dst, ptrdiff_t dst_stride, const void *src, ptrdiff_t src_stride,
                          ptrdiff_t rows, ptrdiff_t cols, int size);
 /* dst has contiguous rows; src has contiguous rows or columns. */
 NM_HIDDEN void convert(conversion *);
+NM_HIDDEN void pack_b_panels(packing *);
 
 #endif

@@ -80,38 +80,38 @@ INLINE void prefetch_rows(const product *p, ptrdiff_t n, ptrdiff_t count, ptrdif
 INLINE void prefetch_out(const product *p, ptrdiff_t m, ptrdiff_t n) {
     if (n % 16 >= TILE_N) return; /* once for each line */
     for (ptrdiff_t row = m; row < NM_MIN(m + TILE_M, p->out.rows); row++)
-        __builtin_prefetch((char *)nm_row(&p->out, row) + 4 * n, 1, 2);
+        __builtin_prefetch((char *)nm_row(&p->out, row) + n * p->out.itemsize, 1, 2);
 }
 
-/* `accumulate`, with one word of B for every lane. Arm reads it from a lane, with no broadcast. */
-INLINE vu accumulate_word(int format, vu a, uint32_t b, vu sums) {
+/* B_WORDS words of a row of B are loaded together. Arm multiplies by each lane where it is. */
 #if ARM_LEVEL >= 1
-    if (!is_integer(format)) {
-        __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sums) : "w"(a), "w"(nm_float(b)));
-        return sums;
-    }
-#endif
-#if ARM_LEVEL == 2
-    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(a), "w"(nm_float(b)));
-    return sums;
-#else
-    if (format == PAIRS) return pairs_add(a, splat_word(b), sums);
-    return accumulate(a, splat_word(b), sums, is_integer(format));
-#endif
+enum { B_WORDS = LANES };
+INLINE vu load_b_words(const uint32_t *b) { return load(b); }
+INLINE vu accumulate_word(int format, vu a, vu b, int word, vu sums) {
+    return is_integer(format) ? dot_lane_add(a, b, word, sums) : product_lane_add(a, b, word, sums);
 }
+#else
+enum { B_WORDS = 1 };
+INLINE vu load_b_words(const uint32_t *b) { return splat_word(*b); }
+INLINE vu accumulate_word(int format, vu a, vu b, int word, vu sums) {
+    return format == PAIRS ? pairs_add(a, b, sums) : accumulate(a, b, sums, is_integer(format));
+}
+#endif
 
 /* sums[TILE_N][TILE_M] = b[TILE_N][words] @ a[words][TILE_M], plus `first` or else `sums` */
 INLINE void outer_products(int format, int vectors, const uint32_t *a, const uint32_t *b,
                            ptrdiff_t words, const uint32_t *first, uint32_t (*sums)[SUMS_STRIDE]) {
     const int integers = is_integer(format);
     vu tile[TILE_N][TILE_VECTORS] = {0};
-    for (ptrdiff_t k = 0; k < words; k++, a += TILE_M) {
-        vu x[TILE_VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) x[v] = load(a + v * LANES);
+    for (const uint32_t *end = b + words; b < end; b += B_WORDS, a += B_WORDS * TILE_M) {
+        vu x[B_WORDS * TILE_VECTORS];
+        UNROLLED for (int i = 0; i < B_WORDS * TILE_VECTORS; i++) x[i] = load(a + i * LANES);
         UNROLLED for (int c = 0; c < TILE_N; c++) {
-            uint32_t y = b[c * TILE_STRIDE + k];
-            UNROLLED for (int v = 0; v < vectors; v++)
-                tile[c][v] = accumulate_word(format, x[v], y, tile[c][v]);
+            vu y = load_b_words(b + c * TILE_STRIDE);
+            UNROLLED for (int k = 0; k < B_WORDS; k++) {
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    tile[c][v] = accumulate_word(format, x[k * TILE_VECTORS + v], y, k, tile[c][v]);
+            }
         }
     }
     UNROLLED for (int c = 0; c < TILE_N; c++) {
@@ -134,6 +134,24 @@ APART void multiply_tile(int format, ptrdiff_t rows, const uint32_t *a, const ui
     else
         CALL(FLOAT32);
 #undef CALL
+}
+
+/* out[m : m + rows, n : n + columns], from sums[columns][rows], while those are in the cache. */
+INLINE void write_block(const product *p, uint32_t (*sums)[SUMS_STRIDE], ptrdiff_t m, ptrdiff_t n,
+                        ptrdiff_t rows, ptrdiff_t columns) {
+    if (!p->epilogue.wanted) {
+        transpose((char *)nm_row(&p->out, m) + 4 * n, p->out.row_stride, sums, sizeof *sums,
+                  columns, rows, 4);
+        return;
+    }
+    enum { RUNS = 16 };
+    uint32_t runs[RUNS][BLOCK_TILES * TILE_N];
+    for (ptrdiff_t top = 0; top < rows; top += RUNS) {
+        ptrdiff_t count = NM_MIN(RUNS, rows - top);
+        transpose(runs, sizeof *runs, *sums + top, sizeof *sums, columns, count, 4);
+        for (ptrdiff_t i = 0; i < count; i++)
+            finish_run(&p->epilogue, &p->out, 1, runs[i], m + top + i, n, columns);
+    }
 }
 
 /* out[m : m + BLOCK_M, n : n + tiles * TILE_N] */
@@ -163,12 +181,11 @@ APART void multiply_block(const job *j, ptrdiff_t m, ptrdiff_t n, ptrdiff_t tile
             }
         }
     }
-    transpose((char *)nm_row(&p->out, j->top + m) + 4 * n, p->out.row_stride, sums, sizeof *sums,
-              NM_MIN(tiles * TILE_N, p->b.rows - n), rows, 4);
+    write_block(p, sums, j->top + m, n, rows, NM_MIN(tiles * TILE_N, p->b.rows - n));
 }
 
 /* An item is one tile of B by one block of A. */
-APART void multiply_blocks(void *context, ptrdiff_t begin, ptrdiff_t end) {
+APART void multiply_tiles(void *context, ptrdiff_t begin, ptrdiff_t end) {
     const job *j = context;
     ptrdiff_t across = NM_CEIL_DIV(j->p->b.rows, TILE_N);
     while (begin < end) {
@@ -185,5 +202,5 @@ APART void multiply_many_rows(job *j) {
     nm_parallel_for(panels, nm_grain(panel_bytes), pack_panels, j);
     ptrdiff_t items = NM_CEIL_DIV(j->rows, BLOCK_M) * NM_CEIL_DIV(j->p->b.rows, TILE_N);
     ptrdiff_t grain = nm_grain(panel_bytes * NM_MIN(panels, BLOCK_M / TILE_M));
-    nm_parallel_for(items, NM_ROUND_UP(grain, 2), multiply_blocks, j);
+    nm_parallel_for(items, NM_ROUND_UP(grain, 2), multiply_tiles, j);
 }

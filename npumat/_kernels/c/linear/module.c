@@ -58,19 +58,54 @@ static const char *first_name(PyObject *const *args, Py_ssize_t count, Py_ssize_
     return require(count == expected, "wrong number of arguments") ? PyUnicode_AsUTF8(*args) : NULL;
 }
 
-static int check_product(product *p, const named_format *found, int by_rows) {
+/* A converter for PyArg_ParseTuple's "O&": (type, rows, columns, bias), or None. */
+static int parse_epilogue(PyObject *object, void *to) {
+    epilogue *e = to;
+    const char *type;
+    e->wanted = object != Py_None;
+    return !e->wanted ||
+           (require(PyTuple_Check(object), "an epilogue is a tuple") &&
+            PyArg_ParseTuple(object, "sO&O&O&", &type, nm_optional, &e->rows, nm_optional,
+                             &e->columns, nm_optional, &e->bias) &&
+            find_float(type, &e->type));
+}
+
+static int check_out(const epilogue *e, const nm_array *out, ptrdiff_t rows, ptrdiff_t cols) {
+    return nm_check(out, "out", rows, cols, bits_of(e->type) / 8, NM_ROWS) &&
+           nm_check(&e->rows, "rows", 1, out->rows, 4, NM_ROWS) &&
+           nm_check(&e->columns, "columns", 1, out->cols, 4, NM_ROWS) &&
+           nm_check(&e->bias, "bias", 1, out->cols, 4, NM_ROWS);
+}
+
+/* Whether the scales can be applied one after the other, with no overflow between them. */
+static int is_moderate(const epilogue *e) {
+    return nm_are_moderate(&e->rows) && nm_are_moderate(&e->columns);
+}
+
+static void release_epilogue(epilogue *e) {
+    nm_release(&e->rows), nm_release(&e->columns), nm_release(&e->bias);
+}
+
+static int check_a_and_out(product *p, const named_format *found) {
     if (!found) return 0;
     p->format = found->format;
     p->element = found->element;
-    ptrdiff_t k = p->a.cols, n = p->out.cols, bits = bits_of(p->format);
-    return require(p->a.rows && k && n, "no size may be zero") &&
+    p->epilogue.integers = is_integer(p->format);
+    return require(p->a.rows && p->a.cols && p->out.cols, "no size may be zero") &&
            nm_check(&p->a, "a", -1, -1, is_integer(p->format) ? 1 : 4, NM_ROWS) &&
-           nm_check(&p->out, "out", p->a.rows, -1, 4, NM_ROWS) &&
-           nm_check(&p->b, "b", by_rows ? n : k, !by_rows ? n : bits == 4 ? (k + 1) / 2 : k,
+           check_out(&p->epilogue, &p->out, p->a.rows, -1);
+}
+
+static int check_product(product *p, const named_format *found, int by_rows) {
+    if (!check_a_and_out(p, found)) return 0;
+    ptrdiff_t k = p->a.cols, n = p->out.cols, bits = bits_of(p->format);
+    return nm_check(&p->b, "b", by_rows ? n : k, !by_rows ? n : bits == 4 ? (k + 1) / 2 : k,
                     NM_CEIL_DIV(bits, 8), NM_ROWS);
 }
 
-static int check_groups(product *p, const named_format *found, const char *scale_type) {
+/* Each row of b, and so of the scales, has `columns` of B. */
+static int check_groups(product *p, const named_format *found, const char *scale_type,
+                        int columns) {
     ptrdiff_t k = p->a.cols, size = p->group_size;
     p->group_size = k;
     if (!is_scaled(p->format)) return 1;
@@ -80,16 +115,17 @@ static int check_groups(product *p, const named_format *found, const char *scale
                                    : size >= k || (size > 0 && size % MX_GROUP == 0);
     if (!require(regular, "group_size does not suit the kernels")) return 0;
     p->group_size = NM_MIN(size, k);
-    ptrdiff_t groups = NM_CEIL_DIV(k, p->group_size);
+    ptrdiff_t items = NM_CEIL_DIV(k, p->group_size) * columns;
+    int layout = columns > 1 ? NM_ROWS : NM_STRIDED;
     ptrdiff_t scale_bytes = found->mx_scales ? 1 : bits_of(p->scale_type) / 8;
     return require(p->scales.data != NULL, "scales are missing") &&
-           nm_check(&p->scales, "scales", p->b.rows, groups, scale_bytes, NM_STRIDED) &&
-           nm_check(&p->zero_points, "zero_points", p->b.rows, groups, 1, NM_STRIDED);
+           nm_check(&p->scales, "scales", p->b.rows, items, scale_bytes, layout) &&
+           nm_check(&p->zero_points, "zero_points", p->b.rows, items, 1, layout);
 }
 
 static PyObject *close_product(product *p, PyObject *result) {
     nm_release(&p->a), nm_release(&p->b), nm_release(&p->out);
-    nm_release(&p->scales), nm_release(&p->zero_points);
+    nm_release(&p->scales), nm_release(&p->zero_points), release_epilogue(&p->epilogue);
     return Py_XNewRef(result);
 }
 
@@ -100,20 +136,67 @@ static const kernels *kernels_for(const product *p) {
     return best_kernels();
 }
 
+static PyObject *run_product(product *p, int (*multiply)(const product *)) {
+    int done;
+    if (!is_moderate(&p->epilogue)) return Py_False;
+    WITHOUT_GIL(p->a.rows * p->a.cols * p->out.cols, done = multiply(p))
+    return done ? Py_True : PyErr_NoMemory();
+}
+
 static PyObject *py_multiply_rows(PyObject *self, PyObject *args) {
     product p = {0};
     const char *name, *scale_type = "";
     const named_format *found;
-    int ok = PyArg_ParseTuple(args, "sO&O&O&|O&sO&n", &name, nm_input, &p.a, nm_input, &p.b,
-                              nm_output, &p.out, nm_optional, &p.scales, &scale_type, nm_optional,
-                              &p.zero_points, &p.group_size) &&
+    int ok = PyArg_ParseTuple(args, "O&O&O&sO&|O&sO&n", nm_input, &p.a, nm_output, &p.out,
+                              parse_epilogue, &p.epilogue, &name, nm_input, &p.b, nm_optional,
+                              &p.scales, &scale_type, nm_optional, &p.zero_points, &p.group_size) &&
              check_product(&p, found = find_format(name, ALL), 1) &&
-             check_groups(&p, found, scale_type);
-    if (ok) {
-        WITHOUT_GIL(p.a.rows * p.a.cols * p.out.cols, ok = kernels_for(&p)->multiply_rows(&p))
-        if (!ok) PyErr_NoMemory();
+             check_groups(&p, found, scale_type, 1);
+    return close_product(&p, ok ? run_product(&p, kernels_for(&p)->multiply_rows) : NULL);
+}
+
+static int check_panels(const nm_array *panels, ptrdiff_t n, ptrdiff_t row_bytes, int bits) {
+    ptrdiff_t panel_bytes = NM_ROUND_UP(row_bytes, BLOCK * bits / 8) * PANEL;
+    return nm_check(panels, "panels", NM_CEIL_DIV(n, PANEL), panel_bytes, 1, NM_ROWS);
+}
+
+/* The kernels that read panels of `lanes`. Those may have been packed at another level. */
+static const kernels *kernels_for_lanes(int lanes) {
+    if (best_kernels()->lanes == lanes) return best_kernels();
+    for (int level = nm_shared->best_level; level >= 0; level--) {
+        if (kernels_at(level)->lanes == lanes) return kernels_at(level);
     }
-    return close_product(&p, ok ? Py_None : NULL);
+    PyErr_Format(PyExc_ValueError, "this CPU has no vectors of %d lanes", lanes);
+    return NULL;
+}
+
+static PyObject *py_multiply_blocks(PyObject *self, PyObject *args) {
+    product p = {0};
+    const char *name, *scale_type;
+    const named_format *found;
+    const kernels *chosen;
+    int lanes;
+    int ok = PyArg_ParseTuple(args, "O&O&O&sO&O&sO&ni", nm_input, &p.a, nm_output, &p.out,
+                              parse_epilogue, &p.epilogue, &name, nm_input, &p.b, nm_input,
+                              &p.scales, &scale_type, nm_optional, &p.zero_points, &p.group_size,
+                              &lanes) &&
+             check_a_and_out(&p, found = find_format(name, ALL)) &&
+             require(is_scaled(p.format) && p.format != MINIFLOAT, "these are no integer codes") &&
+             check_panels(&p.b, p.out.cols, NM_CEIL_DIV(p.a.cols * bits_of(p.format), 8),
+                          bits_of(p.format)) &&
+             check_groups(&p, found, scale_type, PANEL) && (chosen = kernels_for_lanes(lanes));
+    return close_product(&p, ok ? run_product(&p, chosen->multiply_blocks) : NULL);
+}
+
+static PyObject *py_pack_panels(PyObject *self, PyObject *args) {
+    packing p = {.lanes = best_kernels()->lanes};
+    int ok = PyArg_ParseTuple(args, "iO&O&", &p.bits, nm_input, &p.rows, nm_output, &p.panels) &&
+             require(p.bits == 4 || p.bits == 8, "codes have 4 or 8 bits") &&
+             nm_check(&p.rows, "b", -1, -1, 1, NM_ROWS) &&
+             check_panels(&p.panels, p.rows.rows, p.rows.cols, p.bits);
+    if (ok) WITHOUT_GIL(p.rows.rows * p.rows.cols, pack_b_panels(&p))
+    nm_release(&p.rows), nm_release(&p.panels);
+    return ok ? PyLong_FromLong(p.lanes) : NULL;
 }
 
 typedef struct {
@@ -178,49 +261,54 @@ static PyObject *py_convert(PyObject *self, PyObject *args) {
 
 static PyObject *py_quantize_rows(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     quantization q = {0};
-    const char *name = first_name(args, count, 4);
+    const char *name = first_name(args, count, 5);
     int ok = name && nm_input(args[1], &q.x) && nm_output(args[2], &q.codes) &&
-             nm_output(args[3], &q.scales) && find_float(name, &q.format) &&
+             nm_output(args[3], &q.scales) && nm_optional(args[4], &q.signs) &&
+             find_float(name, &q.format) &&
              nm_check(&q.x, "x", -1, -1, bits_of(q.format) / 8, NM_ROWS) &&
              nm_check(&q.codes, "codes", q.x.rows, q.x.cols, 1, NM_ROWS) &&
-             nm_check(&q.scales, "scales", 1, q.x.rows, 4, NM_ROWS);
-    nm_task task = best_kernels()->quantize_rows;
-    ptrdiff_t m = q.x.rows, k = q.x.cols;
-    if (ok) WITHOUT_GIL(m * k, nm_parallel_for(m, nm_grain(2 * k), task, &q))
-    nm_release(&q.x), nm_release(&q.codes), nm_release(&q.scales);
-    return ok ? Py_NewRef(Py_None) : NULL;
+             nm_check(&q.scales, "scales", 1, q.x.rows, 4, NM_ROWS) &&
+             nm_check(&q.signs, "signs", 1, -1, 4, NM_ROWS);
+    ptrdiff_t m = q.x.rows, k = q.x.cols, size = q.signs.cols;
+    int rotates = q.signs.view.obj != NULL;
+    ok = ok && require(!rotates || (0 < size && size <= k && !(size & (size - 1))),
+                       "a rotation is a power of two long, and no longer than a row");
+    nm_task task = rotates ? best_kernels()->rotate_rows : best_kernels()->quantize_rows;
+    if (ok) WITHOUT_GIL(m * k, nm_parallel_for(m, nm_grain((rotates ? 8 : 2) * k), task, &q))
+    nm_release(&q.x), nm_release(&q.codes), nm_release(&q.scales), nm_release(&q.signs);
+    return !ok ? NULL : q.failed ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
 static PyObject *py_scale_sums(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    const char *name = first_name(args, count, 6);
-    scaling s = {.integers = name && !strcmp(name, "int32")};
-    int ok = name && nm_input(args[1], &s.sums) && nm_optional(args[2], &s.rows) &&
-             nm_optional(args[3], &s.columns) && nm_optional(args[4], &s.bias) &&
-             nm_output(args[5], &s.out) &&
-             nm_check(&s.sums, "c", -1, -1, 4, NM_ROWS) &&
-             nm_check(&s.out, "out", s.sums.rows, s.sums.cols, 4, NM_ROWS) &&
-             nm_check(&s.rows, "rows", 1, s.out.rows, 4, NM_ROWS) &&
-             nm_check(&s.columns, "columns", 1, s.out.cols, 4, NM_ROWS) &&
-             nm_check(&s.bias, "bias", 1, s.out.cols, 4, NM_ROWS);
-    nm_task task = best_kernels()->scale_sums;
-    int moderate = ok && nm_are_moderate(&s.rows) && nm_are_moderate(&s.columns);
-    ptrdiff_t m = s.out.rows, n = s.out.cols;
-    if (moderate) WITHOUT_GIL(m * n, nm_parallel_for(m, nm_grain(n), task, &s))
-    nm_release(&s.sums), nm_release(&s.rows), nm_release(&s.columns);
-    nm_release(&s.bias), nm_release(&s.out);
+    const char *name = first_name(args, count, 4);
+    nm_array sums = {0}, out = {0};
+    epilogue e = {.integers = name && !strcmp(name, "int32")};
+    int ok = name && nm_input(args[1], &sums) && nm_output(args[2], &out) &&
+             parse_epilogue(args[3], &e) && nm_check(&sums, "c", -1, -1, 4, NM_ROWS) &&
+             check_out(&e, &out, sums.rows, sums.cols);
+    nm_task task = best_kernels()->finish_rows;
+    finishing f = {&e, &sums, &out};
+    int moderate = ok && is_moderate(&e);
+    ptrdiff_t m = out.rows, n = out.cols;
+    if (moderate) WITHOUT_GIL(m * n, nm_parallel_for(m, nm_grain(n), task, &f))
+    nm_release(&sums), nm_release(&out), release_epilogue(&e);
     return ok ? PyBool_FromLong(moderate) : NULL;
 }
 
+/* An epilogue is (out's type, rows, columns, bias) or None. False means that its scales are too
+ * extreme, and nothing was done. */
 static PyMethodDef methods[] = {
     {"multiply_rows", py_multiply_rows, METH_VARARGS,
-     "(format, a[M,K], b[N,K], out[M,N], scales, scale_type, zero_points, group_size)"},
+     "(a[M,K], out[M,N], epilogue, format, b[N,K], scales, scale_type, zero_points, group_size)"},
+    {"multiply_blocks", py_multiply_blocks, METH_VARARGS,
+     "(a, out, epilogue, format, panels, scales, scale_type, zero_points, group_size, lanes)"},
+    {"pack_panels", py_pack_panels, METH_VARARGS, "(bits, b[N,K], panels) -> lanes"},
     {"multiply_dense", FAST(py_multiply_dense),
      "(type, a[M,K], b[N,K], out[M,N]), or batches -> False if it declines the strides"},
     {"convert", py_convert, METH_VARARGS,
      "(type, x, type, out) -> whether float16 made a finite value infinite"},
-    {"quantize_rows", FAST(py_quantize_rows), "(type, x, codes, scales)"},
-    {"scale_sums", FAST(py_scale_sums),
-     "(type, c, rows, columns, bias, out) -> False if it declines the scales"},
+    {"quantize_rows", FAST(py_quantize_rows), "(type, x, codes, scales, a rotation's signs)"},
+    {"scale_sums", FAST(py_scale_sums), "(type, c, out, epilogue)"},
     {0},
 };
 

@@ -1,7 +1,7 @@
 /* NEON, all but the integer dot product. */
 #define LANES 4
 #define PER_WORD 4
-enum { UNSIGNED_B = 0, ROWS_BY_4 = 4, FEW_ROWS = 12, TILE_N = 6, TILE_VECTORS = 4 };
+enum { UNSIGNED_B = 0, ROWS_BY_4 = 4, FEW_ROWS = 12, TILE_N = 8, TILE_VECTORS = 2 };
 #include "vector.h"
 
 /* Four bytes, each at `place` in its word: an index out of range gives zero. */
@@ -27,12 +27,33 @@ INLINE void store_half(void *to, vf x) { vst1_u8(to, (uint8x8_t)vcvt_f16_f32((fl
 INLINE vf multiply_add(vf a, vf b, vf c) {
     return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
+INLINE vi larger(vi a, vi b) { return (vi)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE vf minimum(vf a, vf b) { return (vf)vminq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE vu add_halves(vu x, int integers) { return x; }
 
 INLINE vu product_add(vu a, vu b, vu sums) {
     __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(sums) : "w"(a), "w"(b));
     return sums;
+}
+
+/* Runs `call(N)` with `lane` as the literal that an instruction needs. */
+#define WITH_LANE(lane, call)    \
+    switch (lane) {              \
+        case 0: call(0); break;  \
+        case 1: call(1); break;  \
+        case 2: call(2); break;  \
+        default: call(3);        \
+    }
+
+INLINE vu product_lane_add(vu a, vu b, int lane, vu sums) {
+#define CALL(n) __asm__("fmla %0.4s, %1.4s, %2.s[" #n "]" : "+w"(sums) : "w"(a), "w"(b))
+    WITH_LANE(lane, CALL)
+#undef CALL
+    return sums;
+}
+
+INLINE vb look_up(vb table, vb indices) {
+    return (vb)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
 /* Twice each value is a small integer. It is looked up into the top byte of its word. */

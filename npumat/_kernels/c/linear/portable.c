@@ -4,6 +4,8 @@
 #define LANES 4
 #define PER_WORD 2
 enum { UNSIGNED_B = 0, ROWS_BY_4 = 2, FEW_ROWS = 12, TILE_N = 4, TILE_VECTORS = 2 };
+enum { UNSIGNED_NIBBLES = 0, INT4_GAIN = 16, BLOCK_ROWS = 16, RECORD_BYTES = 32 };
+enum { DOT_ROWS = 1, DOT_VECTORS = 1 };
 #include "vector.h"
 
 /* Defines a load that widens one item of `type` into each element of a `vector`. */
@@ -31,6 +33,7 @@ INLINE void store_half(void *to, vf x) {
     store_u16(to, (vu){nm_to_half(x[0]), nm_to_half(x[1]), nm_to_half(x[2]), nm_to_half(x[3])});
 }
 INLINE vf multiply_add(vf a, vf b, vf c) { return a * b + c; }
+INLINE vi larger(vi a, vi b) { return (vi)pick(a > b, (vu)a, (vu)b); }
 INLINE vf minimum(vf a, vf b) { return (vf)pick(a < b, (vu)a, (vu)b); }
 INLINE vu add_halves(vu x, int integers) { return x; }
 
@@ -47,5 +50,20 @@ INLINE vf fp4_values(vu codes, vf scale) {
     codes &= 15;
     return (vf){values[codes[0]], values[codes[1]], values[codes[2]], values[codes[3]]} * scale;
 }
+
+INLINE vb look_up(vb table, vb indices) {
+    for (int i = 0; i < VECTOR_BYTES; i++) indices[i] = table[indices[i]];
+    return indices;
+}
+
+INLINE vs low_bytes(vu x) { return (vs)(x << 8) >> 8; }
+
+INLINE void dot_word(int format, int word, const int8_t *a, vu b, partial *dot) {
+    vu x = splat_word_of(a, word);
+    vu pairs = (vu)(low_bytes(x) * low_bytes(b) + ((vs)x >> 8) * ((vs)b >> 8));
+    dot->wide[0] += (vu)((vi)(pairs << 16) >> 16) + (vu)((vi)pairs >> 16);
+}
+INLINE partial open_dot(int32_t start) { return (partial){0}; }
+INLINE vf close_dot(partial dot) { return to_float((vi)dot.wide[0]); }
 
 #include "kernels.h"

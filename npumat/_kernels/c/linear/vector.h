@@ -9,6 +9,14 @@
  *   FEW_ROWS    the most rows of A for few_rows.h
  *   TILE_N, TILE_VECTORS   the tile of sums that many_rows.h keeps in registers
  *
+ * And for block_product.h:
+ *
+ *   UNSIGNED_NIBBLES   whether its dot product wants 4-bit weights made positive
+ *   INT4_GAIN          16 if an int4 code is left in the top of its byte, else 1
+ *   BLOCK_ROWS         the rows of A in a tile
+ *   RECORD_BYTES       the room for one block of one row of A
+ *   DOT_ROWS, DOT_VECTORS   the dot products that run side by side
+ *
  * Then it defines the functions declared here, and includes kernels.h.
  */
 #include "linear.h"
@@ -21,6 +29,8 @@ enum { VECTOR_BYTES = 4 * LANES };
 typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t vb __attribute__((vector_size(VECTOR_BYTES)));
+typedef int8_t vsb __attribute__((vector_size(VECTOR_BYTES)));
 #if PER_WORD == 2
 typedef int16_t small;
 #else
@@ -39,6 +49,53 @@ INLINE vf splat(float x) { return x - (vf){0}; } /* x + 0 would lose the sign of
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 INLINE vu pick(vi mask, vu yes, vu no) { return ((vu)mask & yes) | (~(vu)mask & no); }
 
+INLINE vu splat_word_of(const int8_t *bytes, int word) {
+    uint32_t x;
+    memcpy(&x, bytes + 4 * word, 4);
+    return splat_word(x);
+}
+
+INLINE void load_four(const char *from, vu out[4]) {
+#if ARM_LEVEL >= 1 /* given the intrinsic, GCC copies the four registers */
+    register vu a __asm__("v28"), b __asm__("v29"), c __asm__("v30"), d __asm__("v31");
+    __asm__("ld1 {v28.4s-v31.4s}, %4"
+            : "=w"(a), "=w"(b), "=w"(c), "=w"(d)
+            : "Q"(*(const char(*)[64])from));
+    out[0] = a, out[1] = b, out[2] = c, out[3] = d;
+#else
+    UNROLLED for (int i = 0; i < 4; i++) out[i] = load(from + i * VECTOR_BYTES);
+#endif
+}
+
+/* x[indices], for indices that the compiler can work out. */
+#ifdef __clang__
+#define SHUFFLED(x, indices)                                                               \
+    ({                                                                                     \
+        __typeof__(x) y;                                                                   \
+        UNROLLED for (size_t i = 0; i < sizeof y / sizeof y[0]; i++) y[i] = x[(indices)[i]]; \
+        y;                                                                                 \
+    })
+#else
+#define SHUFFLED __builtin_shuffle
+#endif
+
+INLINE vu lane_numbers(void) {
+    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(numbers);
+}
+
+/* Exchanges the lanes that are `step` apart, a power of two. */
+INLINE vu swap_lanes(vu x, uint32_t step) { return SHUFFLED(x, lane_numbers() ^ step); }
+
+/* Copies 16 bytes: of each eight, the even ones and then the odd ones. */
+INLINE void deal_bytes(void *to, const void *from) {
+    uint8_t __attribute__((vector_size(16))) x,
+        order = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
+    memcpy(&x, from, 16);
+    x = SHUFFLED(x, order);
+    memcpy(to, &x, 16);
+}
+
 INLINE vu load_u8(const void *from);
 INLINE vi load_i8(const void *from);
 INLINE vu load_u16(const void *from);
@@ -48,6 +105,7 @@ INLINE void store_i8(void *to, vi x);    /* x fits */
 INLINE void store_u16(void *to, vu x);   /* x fits */
 INLINE void store_half(void *to, vf x);
 INLINE vf multiply_add(vf a, vf b, vf c);
+INLINE vi larger(vi a, vi b);
 INLINE vf minimum(vf a, vf b);           /* neither is NaN */
 /* Add to each word of `sums` the product of its floats, or the products of its integers. These
  * are assembly where it matters: given intrinsics, GCC copies and spills the sums. */
@@ -57,6 +115,17 @@ INLINE vu add_halves(vu x, int integers); /* its first four words have the same 
 /* The E2M1 values of the low four bits of `codes`, times a scale that went through fp4_table. */
 INLINE vf fp4_table(vf scale);
 INLINE vf fp4_values(vu codes, vf table);
+/* table[indices], for a table that repeats every 16 bytes and indices below 16. */
+INLINE vb look_up(vb table, vb indices);
+
+/* The dot products of one block, in as many 32- and 16-bit sums as an instruction set needs. */
+typedef struct {
+    vu wide[2], narrow[2];
+} partial;
+INLINE partial open_dot(int32_t start); /* 0, unless the dot product's B is unsigned */
+/* Adds to each lane the dot product of its four bytes of `b` and word `word` of `a`. */
+INLINE void dot_word(int format, int word, const int8_t *a, vu b, partial *dot);
+INLINE vf close_dot(partial dot); /* after words 0 to 7, in order */
 
 /* LANES values of an unscaled format. */
 INLINE vf load_floats(int format, const void *from) {

@@ -37,7 +37,7 @@ static const char *const LEVELS[] = {"portable"};
 static int best_level(void) { return NM_PORTABLE; }
 #endif
 
-static nm_runtime runtime = {NM_PORTABLE, pool_threads, pool_run};
+static nm_runtime runtime = {NM_PORTABLE, NM_PORTABLE, pool_threads, pool_run};
 
 static PyObject *levels(PyObject *self, PyObject *unused) {
     int count = best_level() + 1;
@@ -90,7 +90,7 @@ static PyMethodDef methods[] = {
 PyMODINIT_FUNC PyInit__c_pool(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_c_pool", NULL, -1, methods};
     if (pool_init()) return PyErr_NoMemory();
-    runtime.level = best_level();
+    runtime.level = runtime.best_level = best_level();
     PyObject *module = PyModule_Create(&definition);
     PyObject *capsule = module ? PyCapsule_New(&runtime, NM_CAPSULE, NULL) : NULL;
     if (!capsule || PyModule_AddObjectRef(module, "runtime", capsule) < 0) Py_CLEAR(module);
