@@ -20,6 +20,13 @@ def random(shape, dtype, seed=0):
     return np.asarray(values > 0 if dtype.kind == "b" else values).astype(dtype)
 
 
+def with_outliers(shape, seed=0):
+    """Activations of which one channel in 500, and at least one, is 50 times the rest."""
+    x, k = random(shape, "float32", seed), shape[-1]
+    x[..., np.random.default_rng(seed).choice(k, -(-k // 500), replace=False)] *= 50
+    return x
+
+
 def laid_out(x, layout):
     """The same values, arranged another way in memory."""
     if layout == "fortran":

@@ -42,7 +42,7 @@ class Workload:
 
     def matmul(self):
         a, b = self.operands()
-        compute = self.dice.choice([None, None, "int8"])
+        compute = self.dice.choice([None, None, "int8", "fast"])
         assert_product(nm.matmul(a, b, compute=compute, device=self.device), a, b, compute=compute)
 
     def prepare(self):

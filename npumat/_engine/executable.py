@@ -90,15 +90,10 @@ class Executable:
         b, _, b_scales, b_offsets = y
         plain = a_scales is b_scales is bias is None and dtype is self._wide
         if self._fusable and not plain and a_offsets is b_offsets is None:
-            scales = a_scales, b_scales, bias
             if out is None or out.dtype is not dtype:
                 out = empty(shape, dtype)
-            if weight.multiply_scaled(self.mode, a, b, scales, out):
+            if weight.multiply_scaled(self.mode, a, b, (a_scales, b_scales, bias), out):
                 return out
-            if dtype is not _FLOAT32:  # the device may scale what it cannot round
-                wide = empty(shape, _FLOAT32)
-                if weight.multiply_scaled(self.mode, a, b, scales, wide):
-                    return wide
         c = out if out is not None and out.dtype is self._dtype else empty(shape, self._dtype)
         weight.multiply(self.mode, a if c.ndim == 2 else broadcast(a, c.shape[:-2]), b, c)
         if a_offsets is not None or b_offsets is not None:

@@ -1,4 +1,4 @@
-"""Operands for a device that multiplies only 16-bit floats, without losing range or bits."""
+"""Dequantises for a device that multiplies only 16-bit floats, without losing range or bits."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ import numpy as np
 from npumat._dtypes import Array, DType
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
-from npumat._lowering.operand_types import Matrix
-from npumat._lowering.rounding import to_float32
 from npumat._quant import decode_rows
 from npumat._quant.formats import AFFINE_FORMATS
 from npumat.backend import QuantizedRows
@@ -21,26 +19,26 @@ _TOLERANCE = np.float32(2.0**-21)  # of each value: what two float16 terms alway
 _BLOCK_ELEMENTS = 2**17
 
 
-def split(x: Matrix, dtype: DType, *, exact: bool, name: str) -> list[tuple[Array, Array | None]]:
+def split(
+    x: QuantizedRows, dtype: DType, *, exact: bool, name: str
+) -> list[tuple[Array, Array | None]]:
     """`x` [R,K] as a sum of terms: matrices of `dtype`, each with a power of two for every row.
 
     One term does unless `exact`, or where the values have few enough bits. A weight ("b") may be
     rounded to its scales' type.
     """
-    rounding: DType = _FLOAT32
-    if name == "b" and isinstance(x, QuantizedRows) and x.format in AFFINE_FORMATS:
-        rounding = x.scales.dtype
-        if rounding == dtype and _far_from_overflow(x):
-            return [(decode_rows(x, dtype), None)]
+    peers_round = name == "b" and x.format in AFFINE_FORMATS
+    rounding = x.scales.dtype if peers_round else _FLOAT32
+    if rounding == dtype and _far_from_overflow(x):
+        return [(decode_rows(x, dtype), None)]
     if rounding == np.float16:  # round to float16's precision, but not to its range
         rounding, exact = _FLOAT32, exact and dtype != np.float16
-    count, k = x.shape
+    count = len(x.data)
     terms: list[tuple[Array, Array]] = []
-    height = max(1, _BLOCK_ELEMENTS // k)
+    height = max(1, _BLOCK_ELEMENTS // x.length)
     for top in range(0, count, height):
         block = slice(top, top + height)
-        part = x[block] if isinstance(x, np.ndarray) else decode_rows(x.select(block), rounding)
-        values = to_float32(part, name)
+        values = convert(decode_rows(x.select(block), rounding), _FLOAT32)
         for index, (matrix, scales) in enumerate(_terms(values, dtype, exact)):
             if index == _MOST_TERMS:
                 raise UnsupportedError(
@@ -48,7 +46,7 @@ def split(x: Matrix, dtype: DType, *, exact: bool, name: str) -> list[tuple[Arra
                     'pass compute="float16" to round the smallest away'
                 )
             if index == len(terms):
-                terms.append((np.zeros((count, k), dtype), np.ones(count, np.float32)))
+                terms.append((np.zeros((count, x.length), dtype), np.ones(count, np.float32)))
             terms[index][0][block], terms[index][1][block] = matrix, scales
     return [(matrix, scales) for matrix, scales in terms]
 

@@ -14,10 +14,10 @@ from npumat._kernels.elementwise import convert, quantize_rows
 from npumat._lowering.half_split import split
 from npumat._lowering.operand_types import Matrix, OperandType
 from npumat._lowering.precision import apply_compute, to_half, type_after_compute
-from npumat._lowering.rounding import grouped_int8, rotated_int8, to_float32
+from npumat._lowering.rounding import grouped_int8, normalized, rotated_int8, to_float32
 from npumat._lowering.routes import AS_CODES, Route
 from npumat._quant import decode_rows, unpack_codes
-from npumat._quant.kernel_inputs import as_matrix, flattened
+from npumat._quant.kernel_inputs import flattened
 from npumat.backend import QuantizedRows
 
 #: The longest K whose int8 sums always fit int32.
@@ -56,6 +56,12 @@ def encoder(route: Route, side: Literal["a", "b"]) -> Encoder:
             return [(codes, 0, scales, None)]
         return [(codes[..., run], run.start, scales, None) for run in _runs(x.shape[-1], route)]
 
+    def as_halves(x: Matrix) -> list[OperandPart]:
+        halves, scales = normalized(x, by_name(target), side)
+        return [(halves, 0, scales, None)]
+
+    if step == "normalize":
+        return as_halves
     if step == "rotate":
         return rotated
     if step == "groups":
@@ -99,11 +105,10 @@ def activation_encoder(
     return as_int8
 
 
-def _terms(x: Matrix, dtype: DType, exact: bool, side: str) -> list[OperandPart]:
-    rows = flattened(x) if isinstance(x, QuantizedRows) else as_matrix(x)
+def _terms(x: QuantizedRows, dtype: DType, exact: bool, side: str) -> list[OperandPart]:
     return [
         (term.reshape(x.shape), 0, scales if scales is None else scales.reshape(x.shape[:-1]), None)
-        for term, scales in split(rows, dtype, exact=exact, name=side)
+        for term, scales in split(flattened(x), dtype, exact=exact, name=side)
     ]
 
 

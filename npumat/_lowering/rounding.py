@@ -86,6 +86,25 @@ def from_grouped_int8(rows: QuantizedRows, dtype: DType) -> Array:
     return decode_rows(flattened(rows), dtype).reshape(rows.shape)
 
 
+def normalized(x: Matrix, dtype: DType, name: str) -> tuple[Array, Array]:
+    """The rows as 16-bit floats, and a power of two for each: NaN, with zeros, if it is not finite.
+
+    A row's norm becomes 64 to 128, so not even float16 sums of two such rows can overflow.
+    """
+    halves, scales = np.empty(x.shape, dtype), np.empty(x.shape[:-1], np.float32)
+    for block, values in _float_rows(x, name):
+        for part in row_blocks(values.shape):
+            rows = convert(values[part], _FLOAT32)
+            with np.errstate(all="ignore"):
+                norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+                powers = np.ldexp(np.float32(1), (np.frexp(norms)[1] - 7).clip(-126, 126))
+                rows = rows / powers[:, None]
+            rows[~np.isfinite(norms)], powers[~np.isfinite(norms)] = 0, np.nan
+            convert(rows, dtype, as_matrix(halves[block])[part])
+            scales[block].reshape(-1)[part] = powers
+    return halves, scales
+
+
 def _store(values: Array, out: Array) -> None:
     """The rounding errors must not take a value past the end of its type."""
     largest = min(float_limits(name_of(out.dtype)).largest, float(np.finfo(np.float32).max))

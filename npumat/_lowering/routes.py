@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from npumat._dtypes import integer_range
 from npumat._lowering.operand_types import SCATTERED, OperandType, holds, sum_type
@@ -28,16 +28,17 @@ _BLOCK = 32
 #: integers  as codes, but there are no scales
 #: decode    it is dequantised to float32 or wider
 #: terms     it is dequantised to a sum of 16-bit matrices, each scaled by powers of two
-#: round     it is rounded to one such matrix, as compute="float16" and "fast" allow
-#: And only for compute="fast":
-#: narrow    it is rounded to float32
-#: groups    it is quantised to int8 in small groups, for a mode that rounds
-#: rotate    its rows are rotated, and quantised to int8. The other operand's are too
-Step = Literal[
-    "same", "widen", "codes", "integers", "decode", "terms", "round", "narrow", "groups", "rotate"
-]
+#: round     it is dequantised to one such matrix, as compute="float16" allows
+PlainStep = Literal["same", "widen", "codes", "integers", "decode", "terms", "round"]
+#: And for compute="fast" (rounding.py):
+#: narrow     it is rounded to float32
+#: normalize  its rows are scaled to a norm of about 100, and rounded to a 16-bit type
+#: groups     it is quantised to int8 in small groups, for a mode that rounds
+#: rotate     its rows are rotated, and quantised to int8. The other operand's are too
+RoundingStep = Literal["narrow", "normalize", "groups", "rotate"]
+Step = PlainStep | RoundingStep
 AS_CODES = ("codes", "integers")
-ROUNDING = ("round", "narrow", "groups", "rotate")
+ROUNDING = get_args(RoundingStep)
 
 
 class Request(NamedTuple):
@@ -94,6 +95,10 @@ def refusal(request: Request, modes: Sequence[Mode]) -> str:
     a, b = (type_after_compute(operand, "float16") for operand in (request.a, request.b))
     if routes(Request(a, b, lossy=True), modes):
         return f'it cannot multiply {types} without loss; compute="float16" rounds the inputs'
+    if sum_type(request.a, request.b).startswith("float") and routes(
+        Request(a, b, fast=True), modes
+    ):
+        return f'it cannot multiply {types} without loss; compute="fast" rounds the inputs'
     return f"it cannot multiply {types}"
 
 
@@ -156,6 +161,8 @@ def _rounding_route(request: Request, mode: Mode) -> Route | None:
     """How a mode serves compute="fast" if the operands may be rounded for it."""
     if mode[:3] == ("int8", "int8", "int32"):
         return Route(mode, "rotate", "rotate")
+    if {*mode[:3]}.issubset(HALVES):
+        return Route(mode, "normalize", "normalize")
     if mode.c != "float32":
         return None
     a = _rounding_step(request.a, mode.a)
@@ -167,7 +174,7 @@ def _rounding_step(operand: OperandType, target: str) -> Step | None:
     step = _step(operand, target, lossy=False)
     if step in ("same", "widen", "decode"):
         return step
-    return "round" if target in HALVES else "narrow" if target == "float32" else None
+    return "normalize" if target in HALVES else "narrow" if target == "float32" else None
 
 
 def _block_step(operand: OperandType, target: str) -> Step | None:
@@ -190,6 +197,7 @@ def _rank(request: Request, route: Route) -> int:
         route.b == "same" and request.b.quantized,  # it stays at its packed size
         route.b == "rotate",
         route.a not in ROUNDING and route.b not in ROUNDING and "terms" not in (route.a, route.b),
+        route.mode.c not in HALVES,
         True,
     )
     return kinds.index(True)
@@ -199,6 +207,8 @@ def _cost(request: Request, route: Route) -> tuple[int, int]:
     """Keep the weight as it is if possible, then the activations. Ties go by the modes' order."""
     b = _effort(request.b, route.b, route.mode.b, route.run)
     a = _effort(request.a, route.a, route.mode.a, route.run)
+    if request.fast and route.mode.a == "float32":  # matrix units want 16 bits
+        a += 5
     # Splitting into terms can be refused, and for activations that shows only in the call.
     return b, a + (route.a == "terms")
 
@@ -234,10 +244,10 @@ def _note(name: str, operand: OperandType, step: Step, target: str) -> str:
         return f"{name} rotated (Hadamard) and rounded to int8"
     if step == "groups":
         return f"{name} rounded to int8 in groups of {GROUP}"
+    if step in ROUNDING:
+        return f"{name} {'scaled by row and ' * (step == 'normalize')}rounded to {target}"
     if step == "same" or operand.name == target:
         return ""
-    if not operand.quantized and step in ROUNDING:
-        return f"{name} rounded to {target}"
     if not operand.quantized:
         return f"{name} converted exactly from {operand.name}"
     if step == "integers":

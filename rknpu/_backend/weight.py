@@ -10,6 +10,7 @@ from time import perf_counter
 import numpy as np
 
 from npumat._dtypes import Array
+from npumat._kernels.elementwise import convert
 from npumat.backend import Weight
 from rknpu._backend.allocation import Allocation
 from rknpu._backend.cache import Cache
@@ -49,6 +50,8 @@ class Totals:
 class NpuWeight(Weight):
     """A matrix, or a `batch` of them. It owns `allocation`, and packs `matrices` into it."""
 
+    scaled_types = ("float32", "float16", "bfloat16")
+
     def __init__(
         self,
         cache: Cache,
@@ -80,7 +83,10 @@ class NpuWeight(Weight):
     def multiply_scaled(
         self, a: Array, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
     ) -> bool:
-        return self._multiply(None, a, out, (rows, columns, bias))
+        if out.itemsize == 4:
+            return self._multiply(None, a, out, (rows, columns, bias))
+        sums = np.empty(out.shape, np.float32)
+        return self._multiply(None, a, sums, (rows, columns, bias, out, out.dtype != np.float16))
 
     def read(self) -> Array:
         b, shape = np.empty(self._shape, self._dtype), self._open().tiling.block
@@ -151,6 +157,8 @@ class NpuWeight(Weight):
             if non_finite is not None and (non_finite or self._non_finite):
                 rerun = partial(self._run, products, out=out, scales=scales)
                 restore(products or self._pairs(a), a, self._non_finite, out, rerun)
+                if len(scales) > 3:
+                    convert(out, scales[3].dtype, scales[3])
         except BaseException as error:
             drop_traceback_views(error)
             self._cache.forget_bindings()

@@ -32,8 +32,9 @@ Call: TypeAlias = "tuple[int, ...]"
 #: The address and status of a call that failed, or 0 and 0; whether A has NaN or inf; the flushed
 #: bytes; and the most seconds that a queue spent in packing, in calls, and in unpacking.
 Outcome: TypeAlias = "tuple[int, int, bool, int, float, float, float]"
-#: Nothing, or the (rows, columns, bias) of `Weight.multiply_scaled`.
-Scales: TypeAlias = "tuple[Array | None, ...]"
+#: Nothing, or the (rows, columns, bias) of `Weight.multiply_scaled`. After those may come a 16-bit
+#: array that the scaled sums are rounded into, and whether it is bfloat16.
+Scales: TypeAlias = "tuple[Any, ...]"
 
 
 class Buffers(NamedTuple):

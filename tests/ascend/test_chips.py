@@ -6,8 +6,10 @@ import pytest
 import npumat as nm
 from ascend import _entry
 from ascend._chips import chip_named
+from npumat.testing import assert_product
 from tests.ascend.helpers import A2, A950, card, exact, virtual, whole
 from tests.conformance.table import must_run
+from tests.operands import random, with_outliers
 
 PRODUCTS = {
     "Ascend 950": "950PR_9579 950PR_9599 950DT_9572",
@@ -61,6 +63,16 @@ def test_older_chips_give_only_what_they_can_give_exactly(soc):
         for x in (HALF, HALF.astype(np.float32), HALF.astype(np.int8)):
             with pytest.raises(nm.UnsupportedError):
                 nm.matmul(x, x.T, device=device)
+
+
+@pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910A"])
+def test_older_chips_serve_compute_fast_with_float16_sums(soc):
+    a, b = with_outliers((6, 1000)) * np.float32(1e6), random((1000, 24), "float32", 1)
+    a[1, 3], a[2], b[:, 0] = np.inf, 1e6, 7  # whose sums float16 could not hold
+    with card(soc=soc) as (device, _):
+        options = {"bias": b[0], "compute": "fast"}
+        assert "a scaled by row and rounded" in nm.explain(a, b, device=device, **options).route
+        assert_product(nm.matmul(a, b, device=device, **options), a, b, **options)
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan, 60000])

@@ -13,7 +13,7 @@ def pytest_runtest_call(item):
     if (
         refused
         and device
-        and "cross_and_diag" not in item.nodeid
+        and item.path.stem not in ("test_cross_and_diag", "test_fast")
         and not must_run(device, "float16")
     ):
         outcome.force_exception(pytest.skip.Exception(str(outcome.excinfo[1])))

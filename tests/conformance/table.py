@@ -16,6 +16,7 @@ EVERYWHERE = {
     "quantised x quantised",
     "compute=float16",
     "compute=int8",
+    "compute=fast",
     "grouped float16",
     "autotune",
 }
@@ -29,8 +30,8 @@ INTEL = EVERYWHERE | WIDE_FLOATS | {"scalar"}
 INTEL_DPAS = INTEL | MATRIX_UNIT | RESIDUE | {"tensor_core bfloat16"}
 ASCEND_950 = EVERYWHERE | WIDE_FLOATS | MATRIX_UNIT | {"tensor_core bfloat16", "cross"}
 ASCEND_A2 = ASCEND_950 | {"matrix_diag"}
-# The older parts give no float32 or int32 sums, which every row of products asks for.
-ASCEND_OLDER = {"cross", "matrix_diag"}
+# The older parts give no float32 or int32 sums, which every other row of products asks for.
+ASCEND_OLDER = {"compute=fast", "cross", "matrix_diag"}
 
 MUST_RUN = {
     "emu": EMU,

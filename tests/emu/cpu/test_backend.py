@@ -46,7 +46,9 @@ def test_every_mode_multiplies_and_reads_back(isa, mode, keep):
         assert np.array_equal(values_of(weight.read()), values_of(b))
 
 
-@pytest.mark.parametrize("mode", [m for m in MODES if not {"auto", "fast"} & {*m.strategies}], ids=str)
+@pytest.mark.parametrize(
+    "mode", [m for m in MODES if not {"auto", "fast"} & {*m.strategies}], ids=str
+)
 def test_the_reference_modes_use_none_of_our_c(mode):
     (a, _), (b, _) = operand(mode.a, (40, 100)), operand(mode.b, (100, 50))
     weight = CpuBackend().load(mode, b, keep=True)

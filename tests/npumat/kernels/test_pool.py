@@ -76,6 +76,34 @@ assert works() and works() and threads() == before + 2
 
 @in_c
 @on_linux
+@pytest.mark.parametrize(
+    ("little", "left_out"), [(414, True), (530, True), (997, False), (0, False)]
+)
+def test_workers_stay_on_the_big_cores(tmp_path, little, left_out):
+    cpus = sorted(os.sched_getaffinity(0))
+    if len(cpus) < 2:
+        pytest.skip("it needs two CPUs")
+    for cpu in cpus[0 if little else 1 :]:  # 0 stands for a kernel that does not say
+        (tmp_path / f"cpu{cpu}").mkdir()
+        (tmp_path / f"cpu{cpu}/cpu_capacity").write_text(f"{little if cpu == cpus[0] else 1024}\n")
+    code = f"""
+import time
+big, before, root = {set(cpus[left_out:])}, set(os.listdir("/proc/self/task")), {str(tmp_path)!r}
+native("pool").set_threads(0, root)
+assert native("pool").threads() == min(len(big), 64)
+native("pool").set_threads(3, root)
+assert works()
+workers = set(os.listdir("/proc/self/task")) - before
+assert len(workers) == 2 and os.sched_getaffinity(0) == {set(cpus)}
+deadline = time.monotonic() + 30  # a worker moves itself, once it has started
+while any(os.sched_getaffinity(int(worker)) != big for worker in workers):
+    assert time.monotonic() < deadline
+"""
+    run_python("-c", PRELUDE + code, **UNSET)
+
+
+@in_c
+@on_linux
 def test_a_child_forked_in_the_middle_of_a_job_gets_its_own_workers():
     code = """
 native("pool").set_threads(3)

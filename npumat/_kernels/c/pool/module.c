@@ -73,8 +73,9 @@ static PyObject *threads(PyObject *self, PyObject *unused) {
 
 static PyObject *set_threads(PyObject *self, PyObject *args) {
     int count;
-    if (!PyArg_ParseTuple(args, "i", &count)) return NULL;
-    pool_set_threads(count);
+    const char *root = CPU_ROOT;
+    if (!PyArg_ParseTuple(args, "i|s", &count, &root)) return NULL;
+    pool_set_threads(count, root);
     Py_RETURN_NONE;
 }
 
@@ -83,7 +84,8 @@ static PyMethodDef methods[] = {
     {"level", level, METH_NOARGS, "The instruction set in use."},
     {"set_level", set_level, METH_VARARGS, "Use one of levels()."},
     {"threads", threads, METH_NOARGS, "The most threads that a kernel uses."},
-    {"set_threads", set_threads, METH_VARARGS, "Set threads(); 0 reads the environment again."},
+    {"set_threads", set_threads, METH_VARARGS,
+     "(count, folder of the CPUs in sysfs). A count of 0 reads the environment again."},
     {0},
 };
 

@@ -16,9 +16,13 @@ enum { OPEN = 1 << 16 };
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t posted, finished;
-    atomic_int limit, busy, gate, sleepers;
+    atomic_int limit, choosing, busy, gate, sleepers;
     atomic_uint generation;
     int workers;
+#ifdef __linux__
+    int big_count; /* if not 0, workers stay on these cores */
+    cpu_set_t big;
+#endif
     /* The job. Only the holder of `busy` writes it, while the gate is shut and empty. */
     nm_task task;
     void *context;
@@ -42,13 +46,14 @@ int pool_init(void) {
     return pthread_atfork(NULL, NULL, reset);
 }
 
-/* The least of the usable CPUs and the usual thread-count variables. */
+/* The least of the usable big cores and the usual thread-count variables. */
 static int default_threads(void) {
     static const char *names[] = {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"};
     long count = sysconf(_SC_NPROCESSORS_ONLN);
 #ifdef __linux__
     cpu_set_t allowed;
     if (!sched_getaffinity(0, sizeof allowed, &allowed)) count = CPU_COUNT(&allowed);
+    if (pool.big_count) count = pool.big_count;
 #endif
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         const char *text = getenv(names[i]);
@@ -58,12 +63,17 @@ static int default_threads(void) {
     return (int)NM_MAX(1, NM_MIN(count, MAX_THREADS));
 }
 
-void pool_set_threads(int count) {
+void pool_set_threads(int count, const char *root) {
+#ifdef __linux__
+    pool.big_count = big_cores(root, &pool.big);
+#endif
     pool.limit = count > 0 ? NM_MIN(count, MAX_THREADS) : default_threads();
 }
 
 int pool_threads(void) {
-    if (!pool.limit) pool_set_threads(0);
+    if (pool.limit) return pool.limit;
+    if (atomic_exchange(&pool.choosing, 1)) return 1; /* another thread is at it */
+    pool_set_threads(0, CPU_ROOT);
     return pool.limit;
 }
 
@@ -116,6 +126,9 @@ static void notify(pthread_cond_t *condition) {
 }
 
 static void *work(void *unused) {
+#ifdef __linux__
+    if (pool.big_count) sched_setaffinity(0, sizeof pool.big, &pool.big);
+#endif
     for (;;) {
         unsigned seen = pool.generation;
         int gate = pool.gate;

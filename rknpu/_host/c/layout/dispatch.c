@@ -30,8 +30,8 @@ typedef struct {
 } progress;
 
 typedef struct {
-    nm_array a, out, rows, columns, bias;
-    int scaled;
+    nm_array a, out, rows, columns, bias, rounded;
+    int scaled, is_bfloat;
     progress queues[MAX_QUEUES];
     int count, slots;
 } product;
@@ -90,8 +90,10 @@ static void scale_tile(const product *p, const job *j) {
     const float *rows = (float *)p->rows.data, *columns = (float *)p->columns.data;
     const float *bias = (float *)p->bias.data;
     unpacking c = into_result(p, j);
-    scale(&c, rows ? rows + j->top : NULL, columns ? columns + j->column : NULL,
-          bias ? bias + j->column : NULL);
+    scale(&c, &(scaling){rows ? rows + j->top : NULL, columns ? columns + j->column : NULL,
+                         bias ? bias + j->column : NULL,
+                         p->rounded.data ? corner(&p->rounded, j, j->column) : NULL,
+                         p->rounded.row_stride, p->is_bfloat});
 }
 
 static void take_step(const product *p, progress *q, int step, const job *j) {
@@ -315,6 +317,12 @@ static int read_scales(product *p, PyObject *const *args) {
            nm_check(&p->bias, "bias", 1, p->out.cols, 4, NM_ROWS);
 }
 
+static int read_rounded(product *p, PyObject *const *args) {
+    p->is_bfloat = args[1] == Py_True;
+    return nm_output(args[0], &p->rounded) &&
+           nm_check(&p->rounded, "rounded", p->out.rows, p->out.cols, 2, NM_ROWS);
+}
+
 static PyObject *run(dispatcher *d, product *p) {
     dispatcher alone = new_dispatcher();
     int forked = alone.pid != d->pid;
@@ -324,21 +332,23 @@ static PyObject *run(dispatcher *d, product *p) {
     return outcome(p);
 }
 
-/* (dispatcher, program, a, out[, rows, columns, bias]) -> the outcome, or None if it declines. */
+/* (dispatcher, program, a, out[, rows, columns, bias[, rounded, is_bfloat]])
+ * -> the outcome, or None if it declines. */
 PyObject *py_run(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     PyObject *result = NULL;
     product p = {0};
     const program *source;
     dispatcher *d;
-    if (require(count == 4 || count == 7, "wrong number of arguments") &&
+    if (require(count == 4 || count == 7 || count == 9, "wrong number of arguments") &&
         (d = PyCapsule_GetPointer(args[0], CAPSULE)) &&
         nm_acquire(args[2], &p.a, PyBUF_STRIDES, 3) &&
         nm_acquire(args[3], &p.out, PyBUF_STRIDED, 3) &&
         (source = program_for(args[1], &p.a, &p.out)) &&
-        (count == 4 || read_scales(&p, args + 4)) && begin(&p, source))
+        (count == 4 || read_scales(&p, args + 4)) &&
+        (count < 9 || read_rounded(&p, args + 7)) && begin(&p, source))
         result = nm_are_moderate(&p.rows) ? run(d, &p) : Py_NewRef(Py_None);
     for (int i = 0; i < MAX_QUEUES; i++) PyMem_Free(p.queues[i].aside);
-    nm_release(&p.a), nm_release(&p.out);
+    nm_release(&p.a), nm_release(&p.out), nm_release(&p.rounded);
     nm_release(&p.rows), nm_release(&p.columns), nm_release(&p.bias);
     return result;
 }

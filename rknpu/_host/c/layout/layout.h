@@ -27,10 +27,18 @@ NM_HIDDEN int describe_c(unpacking *job, const nm_array *c);
 /* Returns whether `a` is float16 with NaN or inf. */
 NM_HIDDEN int pack_a(const nm_array *a, const a_buffer *buffer);
 NM_HIDDEN void unpack(const unpacking *job);
-/* Turns the sums in the job's part of the result into float32 sums * rows * columns + bias.
- * Each of those may be NULL. */
-NM_HIDDEN void scale(const unpacking *job, const float *rows, const float *columns,
-                     const float *bias);
+
+/* What follows the sums of a tile. Each pointer may be NULL. */
+typedef struct {
+    const float *rows, *columns, *bias;
+    char *rounded;
+    ptrdiff_t rounded_stride;
+    int is_bfloat;
+} scaling;
+
+/* Turns the sums in the job's part of the result into float32 sums * rows * columns + bias, and
+ * rounds those to 16 bits. */
+NM_HIDDEN void scale(const unpacking *job, const scaling *by);
 
 NM_HIDDEN PyObject *py_pack_a(PyObject *self, PyObject *args);
 NM_HIDDEN PyObject *py_pack_b(PyObject *self, PyObject *args);

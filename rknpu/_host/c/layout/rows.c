@@ -156,39 +156,6 @@ void unpack(const unpacking *job) {
              job->cols % job->group * job->itemsize, operation);
 }
 
-NM_INLINE void scale_row(char *restrict sums, ptrdiff_t count, int is_float, float factor,
-                         const float *restrict columns, const float *restrict bias) {
-    for (ptrdiff_t i = 0; i < count; i++) {
-        int32_t word;
-        memcpy(&word, sums + 4 * i, 4);
-        float x = (is_float ? nm_float(word) : (float)word) * factor;
-        if (columns) x *= columns[i];
-        if (bias) x += bias[i];
-        memcpy(sums + 4 * i, &x, 4);
-    }
-}
-
-NM_INLINE void scale_rows(const unpacking *job, const float *rows, const float *columns,
-                          const float *bias) {
-    for (ptrdiff_t i = 0; i < job->rows; i++)
-        scale_row(job->out + i * job->row_stride, job->cols, job->is_float, rows ? rows[i] : 1,
-                  columns, bias);
-}
-
-#if NM_X86
-NM_TARGET_AVX2 static void scale_avx2(const unpacking *job, const float *rows,
-                                      const float *columns, const float *bias) {
-    scale_rows(job, rows, columns, bias);
-}
-#endif
-
-void scale(const unpacking *job, const float *rows, const float *columns, const float *bias) {
-#if NM_X86
-    if (nm_has(NM_AVX2)) return scale_avx2(job, rows, columns, bias);
-#endif
-    scale_rows(job, rows, columns, bias);
-}
-
 PyObject *py_unpack_c(PyObject *self, PyObject *args) {
     nm_array c = {0}, out = {0};
     unpacking job;
