@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import platform
 import sys
 import time
@@ -12,26 +11,26 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks import harness, peers
+from benchmarks import harness, headline, limits, peers
+from benchmarks.report import markdown
 from npumat import _kernels
 
-MODULES = ("emu_products", "emu_operations", "rockchip_host", "calls", "overheads")
-PACKAGES = ("numpy", "torch", "torchao", "onnxruntime", "tensorflow-cpu")
-MEAN_TABLE, MEAN_TARGET = "emu", 0.67
+MODULES = ("headline", "emu_products", "emu_operations", "rockchip_host", "calls", "overheads")
+PACKAGES = ("numpy", "torch", "torchao", "onnxruntime", "llama-cpp-python", "tensorflow-cpu")
 
 
-def main() -> int:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     parser.add_argument("--only", default="", metavar="WORD", help="rows or tables with this word")
-    parser.add_argument("--rounds", type=int, default=5, help="interleaved rounds (default: 5)")
+    parser.add_argument("--rounds", type=int, default=7, help="interleaved rounds (default: 7)")
     parser.add_argument(
         "--kernels", choices=_kernels.instruction_sets(), default=_kernels.describe()
     )
     parser.add_argument(
         "--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1"
     )
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if args.cpu_time:
         harness.clock = time.process_time
     if args.rounds < 1:
@@ -44,12 +43,15 @@ def main() -> int:
     ]
     if not cases:
         parser.error(f"no row has {args.only!r} in its name")
-    rows = []
+    rows, measured, start = [], limits.Limits(), time.perf_counter()
     with _kernels.forced(args.kernels):
         for number, case in enumerate(cases, 1):
-            print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-            rows.append(harness.run(case, args.rounds))
-        report = {"machine": machine(), "rows": rows if args.only else with_mean(rows)}
+            progress = f"[{number}/{len(cases)}, {time.perf_counter() - start:.0f} s]"
+            print(progress, case.name, file=sys.stderr, flush=True)
+            rows.append(with_share(harness.run(case, args.rounds), measured))
+        report = {"machine": machine(), "limits": measured.samples, "rows": rows}
+    if products := [row for row in rows if row["table"] == headline.TABLE]:
+        report["headline"] = headline.summary(products)
     print(markdown(report))
     if args.json:
         args.json.write_text(json.dumps(report, indent=1) + "\n")
@@ -63,40 +65,29 @@ def machine() -> dict[str, Any]:
     facts = {
         "cpu": names[0] if names else platform.machine(),
         "threads": peers.threads(),
+        "last-level cache": f"{limits.cache_bytes() / 2**20:g} MiB",
+        "weights in rotation": f"{limits.uncached_bytes() / 2**20:g} MiB",
         "clock": harness.clock.__name__,
         "kernels": _kernels.describe(),
         "python": platform.python_version(),
     }
-    installed = {d.name.replace("_", "-"): d.version for d in metadata.distributions()}
-    return facts | {name: installed[name] for name in PACKAGES if name in installed}
+    for name in PACKAGES:
+        try:
+            facts[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            facts[name] = "not installed"
+    return facts
 
 
-def with_mean(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    mean: dict[str, Any] = {"table": MEAN_TABLE, "name": "geometric mean", "target": MEAN_TARGET}
-    ratios = [row.get("ratio") for row in rows if row["table"] == MEAN_TABLE]
-    if None in ratios:
-        return [*rows, mean | {"skipped": "a row is missing"}]
-    return [*rows, mean | {"ratio": math.prod(ratios) ** (1 / len(ratios))}]
-
-
-def markdown(report: dict[str, Any]) -> str:
-    lines = [", ".join(f"{name}: {value}" for name, value in report["machine"].items())]
-    for table in dict.fromkeys(row["table"] for row in report["rows"]):
-        lines += ["", f"| {table} | npumat | Against | Theirs | Ratio | Target |", "|---" * 6 + "|"]
-        lines += [f"| {' | '.join(cells(r))} |" for r in report["rows"] if r["table"] == table]
-    return "\n".join(lines)
-
-
-def cells(row: dict[str, Any]) -> list[str]:
-    target = f"{row['target']:g}"
-    if "skipped" in row:
-        return [row["name"], "", f"skipped: {row['skipped']}", "", "", target]
-    ratio = f"{row['ratio']:.2f}" + ("" if row["ratio"] <= row["target"] else " (missed)")
-    if "peer" not in row:
-        return [row["name"], "", "", "", ratio, target]
-    ours, theirs = (f"{x:.3g} {row['unit']}" for x in (row["ours"], row["peers"][row["peer"]]))
-    notes = "".join(f"; {k}: {v}" for k, v in row["notes"].items() if k != "less accurate")
-    return [row["name"] + notes, ours, row["peer"], theirs, ratio, target]
+def with_share(row: dict[str, Any], measured: limits.Limits) -> dict[str, Any]:
+    """Adds a product's share of the machine's limit, which is sampled now."""
+    if "work" not in row:
+        return row
+    measured.sample()
+    if not measured.samples:
+        return row
+    least, limit = measured.least_time(harness.Work(**row["work"]))
+    return row | {"share": least / row["ours"], "limit": limit}
 
 
 if __name__ == "__main__":

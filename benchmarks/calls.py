@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import npumat as nm
-from benchmarks.emu_products import normal
+from benchmarks.data import normal
 from benchmarks.harness import Call, Case, Measured, Race, close_to
 from npumat._kernels.loader import native
 from npumat.testing import assert_product
@@ -83,7 +83,7 @@ def prepared(kind: str, stack: ExitStack) -> Measured:
         w = nm.quantize(y, "int4", axis=1)
         _, data, scales, _, _, size, _ = w.rows(1)
         factors = scales, scales.dtype.name, None, size
-        kernel = partial(kernels.multiply_rows, "affine_int4", x, data, out, *factors)
+        kernel = partial(kernels.multiply_rows, x, out, None, "affine_int4", data, *factors)
     elif "int8" in kind:
         left, right = (nm.quantize(z, "int8", axis=1) for z in (x, y))
         a, w = (left, right) if "both" in kind else (a, w)

@@ -1,99 +1,128 @@
-"""Products with prepared weights on `emu`, against ONNX Runtime and torch."""
+"""Exact products with prepared weights on `emu`, against peers that are as exact."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import npumat as nm
-from benchmarks import peers
-from benchmarks.harness import Call, Case, Race, close_to
+from benchmarks import data, ggml_peer, onnx_peer, peers, rotation
+from benchmarks.harness import Case, Race
+from benchmarks.rotation import Contender, Tolerance, in_turn, shifted
+from npumat._dtypes import by_name
 
-GROUP = 128
+TABLE = "exact products"
+FLOAT32_SUMS = Tolerance(1e-5, 1e-5, 1e-5)
+#: A peer may round its result to float16, but not its sums.
+FLOAT16_RESULT = Tolerance(1e-5, 2**-11, 2**-11)
 
 
 def cases() -> Iterator[Case]:
-    for name, build, single, large in (
-        ("int8", int8, 0.9, (1024, 1024, 1024)),
-        ("float16", float16, 0.6, (1024, 1024, 1024)),
-        ("W4A16", w4a16, 0.5, (128, 4096, 4096)),
+    cube = (1024, 1024, 1024)
+    for name, build, shape, target in (
+        ("int8", int8, (1, 4096, 4096), 0.9),
+        ("int8", int8, (8, 4096, 4096), 1.0),
+        ("int8", int8, cube, 1.1),
+        ("float16", partial(float16, FLOAT16_RESULT), cube, 1.1),
+        ("W4A16", w4a16, (1, 4096, 4096), 0.5),
+        ("W4A16", w4a16, (8, 4096, 4096), 1.0),
+        ("W4A16", w4a16, (128, 4096, 4096), 1.1),
+        *((f"{format} matmul", partial(mx, format), cube, 0.9) for format in peers.MX_TYPES),
     ):
-        for shape, target in (((1, 4096, 4096), single), ((8, 4096, 4096), 1.0), (large, 1.1)):
-            yield Case("emu", f"{name} {'x'.join(map(str, shape))}", target, partial(build, *shape))
-
-
-def normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng([len(shape), *shape]).standard_normal(shape, np.float32)
-
-
-def exact(a: np.ndarray, w: np.ndarray) -> np.ndarray:
-    return a.astype(np.float64) @ w.astype(np.float64).T
-
-
-def prepared(stack: ExitStack, a: object, w: np.ndarray) -> Call:
-    """Our call, for a weight [N,K]."""
-    return partial(stack.enter_context(nm.prepare(w.T, device="emu")), a)
+        yield Case(TABLE, f"{name} {'x'.join(map(str, shape))}", target, partial(build, *shape))
+    for name in ("float32", "bfloat16"):
+        yield Case(TABLE, f"grouped {name} 4096x1024x1024, E=32", 0.9, partial(grouped, name))
 
 
 def int8(m: int, k: int, n: int, stack: ExitStack) -> Race:
-    rng = np.random.default_rng(0)
-    a, w = (rng.integers(-128, 128, (rows, k), np.int8) for rows in (m, n))
+    w = np.random.default_rng(0).integers(-128, 128, (n, k), np.int8)
 
-    def onnx() -> dict[str, Call]:
-        run = partial(peers.onnx_call, "MatMulInteger", a.view(np.uint8) ^ 128, result=np.int32)
-        middle = np.array(128, np.uint8)
+    def torch() -> dict[str, Contender]:
+        product = peers.torch()._int_mm
+        return {"torch._int_mm": _torch(w, lambda x, y: product(x, y.T))}
+
+    def rounded(a: np.ndarray) -> np.ndarray:
+        return np.rint(a * (127 / np.abs(a).max())).astype(np.int8)
+
+    others = peers.installed(partial(onnx_peer.int8, w), torch)
+    ours = rotation.npumat(stack, w)
+    return rotation.race(m, w, ours, others, Tolerance(0, 0, 0), "int8", rounded)
+
+
+def float16(tolerance: Tolerance, m: int, k: int, n: int, stack: ExitStack) -> Race:
+    w = _half(data.normal(n, k)[::-1])
+
+    def torch() -> dict[str, Contender]:
         return {
-            "ONNX Runtime u8u8": run([w.T.view(np.uint8) ^ 128, middle, middle]),
-            "ONNX Runtime u8s8": run([w.T, middle]),  # exact only on a CPU with VNNI
+            "torch half linear": _torch(w, peers.torch().nn.functional.linear),
+            "torch via float32": _torch(w, lambda x, y: x.float() @ y.float().T),
         }
 
-    def torch() -> dict[str, Call]:
-        return {"torch._int_mm": partial(peers.torch()._int_mm, peers.tensor(a), peers.tensor(w).T)}
-
-    return Race(prepared(stack, a, w), peers.installed(onnx, torch), close_to(exact(a, w)))
-
-
-def float16(m: int, k: int, n: int, stack: ExitStack) -> Race:
-    a, w = normal(m, k).astype(np.float16), normal(n, k)[::-1].astype(np.float16)
-    expected = exact(a, w)
-    unrounded, rounded = close_to(expected, 1e-5), close_to(expected, 1e-3)
-
-    def torch() -> dict[str, Call]:
-        x, y = peers.tensor(a), peers.tensor(w)
-        return {
-            "torch half linear": partial(peers.torch().nn.functional.linear, x, y),
-            "torch via float32": lambda: x.float() @ y.float().T,
-        }
-
-    def check(name: str, result: object) -> None:
-        (rounded if name == "torch half linear" else unrounded)(name, result)
-
-    return Race(prepared(stack, a, w), peers.installed(torch), check)
+    others = peers.installed(partial(ggml_peer.same_weight, stack, w), torch)
+    return rotation.race(m, w, rotation.npumat(stack, w), others, tolerance, "float32", _half)
 
 
 def w4a16(m: int, k: int, n: int, stack: ExitStack) -> Race:
-    rng = np.random.default_rng(0)
-    a = normal(m, k).astype(np.float16)
-    codes, zeros = (rng.integers(-8, 8, (n, count), np.int8) for count in (k, k // GROUP))
-    scales = rng.uniform(0.01, 0.02, zeros.shape).astype(np.float16)
-    w = nm.AffineArray(codes, scales, zeros, format="int4", axis=1, group_size=GROUP)
+    w = data.affine("int4", n, k, data.GROUP, zero_points=True)
+    ours = rotation.npumat(stack, w)
+    return rotation.race(m, w, ours, onnx_peer.int4(w, 0), FLOAT32_SUMS, "float32", _half)
 
-    def unsigned_nibbles(x: np.ndarray) -> np.ndarray:
-        x = (x + 8).view(np.uint8)
-        return x[:, ::2] | x[:, 1::2] << 4
 
-    def onnx() -> dict[str, Call]:
-        constants = [
-            unsigned_nibbles(codes).reshape(n, -1, GROUP // 2),
-            scales.astype(np.float32),
-            unsigned_nibbles(zeros),
-        ]
-        sizes = {"K": k, "N": n, "bits": 4, "block_size": GROUP, "domain": "com.microsoft"}
-        run = partial(peers.onnx_call, "MatMulNBits", a.astype(np.float32), constants, np.float32)
-        return {f"ONNX Runtime level {i}": run(accuracy_level=i, **sizes) for i in (0, 4)}
+def mx(format: str, m: int, k: int, n: int, stack: ExitStack) -> Race:
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
-    check = close_to(exact(a, w.dequantize()), 1e-5)
-    return Race(prepared(stack, a, w), peers.installed(onnx), check)
+    torch, quantize = peers.torch(), partial(nm.quantize, format=format, axis=1)
+    w = quantize(data.normal(n, k)[::-1])
+
+    def theirs(x: nm.MXArray) -> Any:
+        element = getattr(torch, peers.MX_TYPES[format])
+        return MXTensor.to_mx(peers.tensor(x.dequantize()), element, 32)
+
+    torchao = in_turn(lambda i: partial(torch.mm, mat2=theirs(shifted(w, i)).t()), theirs)
+    ours = rotation.npumat(stack, w)
+    return rotation.race(m, w, ours, {"torchao": torchao}, FLOAT32_SUMS, "float32", quantize)
+
+
+def grouped(name: str, stack: ExitStack) -> Race:
+    torch, dtype, m = peers.torch(), by_name(name), 4096
+    w = data.normal(32, 1024, 1024).astype(dtype)
+    counts = np.random.default_rng(0).multinomial(m, np.full(len(w), 1 / len(w)))
+    offsets = np.concatenate([[0], counts.cumsum()])
+    spans, ends = list(map(slice, offsets, offsets[1:])), peers.tensor(offsets[1:].astype(np.int32))
+
+    def layer(shift: int) -> Any:
+        experts = stack.enter_context(nm.prepare_grouped(shifted(w, shift), device="emu"))
+        return partial(experts, offsets=offsets)
+
+    def loop(x: Any, y: Any) -> Any:
+        parts = [x[rows].float() @ y[e].float().T for e, rows in enumerate(spans)]
+        return torch.cat(parts).to(x.dtype)
+
+    def reference(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.concatenate([data.exact(x[rows], y[e]) for e, rows in enumerate(spans)])
+
+    others = {
+        "torch._grouped_mm": _torch(w, lambda x, y: torch._grouped_mm(x, y.mT, offs=ends)),
+        "torch loop": _torch(w, loop),
+    }
+    tolerance = FLOAT32_SUMS if name == "float32" else Tolerance(2**-8, 2**-8, 2**-8)
+    cast = partial(np.asarray, dtype=dtype)
+    return rotation.race(m, w, in_turn(layer), others, tolerance, "float32", cast, reference)
+
+
+def _half(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.float16)
+
+
+def _torch(w: np.ndarray, product: Any) -> Contender:
+    """`product(activations, weight)` on tensors."""
+
+    def layer(shift: int) -> Any:
+        y = peers.tensor(shifted(w, shift))
+        return lambda x: product(x, y)
+
+    return in_turn(layer, peers.tensor)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import npumat as nm
-from benchmarks.emu_products import GROUP, exact, normal, prepared
+from benchmarks.data import GROUP, exact, normal, prepared
 from benchmarks.harness import Case, Measured, Race, best_times, close_to
 
 TABLE = "overhead"
@@ -78,7 +78,7 @@ def memory(name: str, stack: ExitStack) -> Measured:
 
 def _time(small: Callable[[], Any], large: Callable[[], Any]) -> Measured:
     times = best_times({"small": small, "large": large}, 3)
-    return Measured(times["large"], {"ten times the smaller": 10 * times["small"]})
+    return Measured(times["large"].ms, {"ten times the smaller": 10 * times["small"].ms})
 
 
 def _peak(small: Callable[[], Any], large: Callable[[], Any]) -> Measured:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from benchmarks.harness import Call
 from npumat._kernels.loader import native
+
+#: torch's name for the element of each MX format.
+MX_TYPES = {"mxfp8_e4m3": "float8_e4m3fn", "mxfp4_e2m1": "float4_e2m1fn_x2"}
+
+_T = TypeVar("_T")
 
 
 def threads() -> int:
@@ -18,13 +22,13 @@ def threads() -> int:
     return pool.threads() if pool else int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count())
 
 
-def installed(*makers: Callable[[], Mapping[str, Call]]) -> dict[str, Call]:
-    """The calls of those makers whose libraries are installed."""
-    calls: dict[str, Call] = {}
+def installed(*makers: Callable[[], Mapping[str, _T]]) -> dict[str, _T]:
+    """The peers of those makers whose libraries are installed."""
+    found: dict[str, _T] = {}
     for make in makers:
         with contextlib.suppress(ImportError):
-            calls.update(make())
-    return calls
+            found.update(make())
+    return found
 
 
 def torch() -> Any:
@@ -47,30 +51,3 @@ def tensorflow() -> Any:
     import tensorflow
 
     return tensorflow
-
-
-def onnx_call(
-    operator: str, a: np.ndarray, constants: list[np.ndarray], result: type, **attributes: Any
-) -> Call:
-    """One ONNX Runtime operator on `a` and constants, which it packs before the timing."""
-    import onnxruntime
-    from onnx import helper, numpy_helper
-
-    def declare(name: str, dtype: Any, shape: Any) -> Any:
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        return helper.make_tensor_value_info(name, kind, shape)
-
-    values = [numpy_helper.from_array(x, f"c{i}") for i, x in enumerate(constants)]
-    node = helper.make_node(operator, ["a", *(x.name for x in values)], ["y"], **attributes)
-    inputs, outputs = [declare("a", a.dtype, a.shape)], [declare("y", result, None)]
-    model = helper.make_model(
-        helper.make_graph([node], operator, inputs, outputs, values),
-        ir_version=10,
-        opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)],
-    )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads()
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-    return lambda: session.run(None, {"a": a})[0]
