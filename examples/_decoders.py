@@ -1,204 +1,205 @@
-"""Llama and GPT-2 in NumPy, with a KV cache. Each linear layer is a prepared weight."""
+"""Llama and GPT-2 in NumPy, with a KV cache. Each linear layer is a prepared weight.
 
-from functools import reduce
+For one token, a call of NumPy costs more than its arithmetic, so the calls are few and work in
+place. The weights come with attention's scale and SiLU's signs already in them.
+"""
 
 import numpy as np
-from _hub import floats, progress, read_json
-from _layers import attention, layer_norm
+from _hub import floats
+from _layers import layer_norm, rms_norm
+from _weights import open_weights
 
 import npumat as nm
 
-PRECISIONS = {
-    "float32": "the reference, for devices that have it",
-    "float16": "float16 weights and activations",
-    "int8": "int8 weights and activations, both rotated first",
-    "int8-weights": "int8 weights, a scale a channel; float16 activations",
-    "int4": "int4 weights in groups of 32, the output layer int8; float16 activations",
-}
 #: Tokens that go through the model at once, which bounds the memory of a long prompt.
 CHUNK = 256
-#: An orthogonal Hadamard matrix. It spreads one large activation over 64 columns.
-ROTATION = reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6) / 8
+#: Tokens that attend at once. Each block skips the keys that follow it.
+BLOCK = 64
+#: Added to a block's last scores, this hides from each token those that follow it.
+FUTURE = np.triu(np.full((BLOCK, BLOCK), -np.inf, np.float32), 1)
+GELU_SLOPE = -((8 / np.pi) ** 0.5)
 
 
-def rotate(x):
-    """`x` with its last axis rotated, so that rotate(x) @ rotate(w).T is x @ w.T."""
-    if x.shape[-1] % len(ROTATION):
-        return x
-    return (x.reshape(-1, len(ROTATION)) @ ROTATION).reshape(x.shape)
+def times_sigmoid(x, exp):
+    """x / (1 + exp), in the memory of `exp`. NumPy's exp is quicker than its tanh."""
+    exp += 1
+    return np.divide(x, exp, out=exp)
 
 
-class Linear:
-    """x @ weight.T + bias on a device, at one of the precisions."""
+class Cache:
+    """The keys and values of one layer, and attention over them."""
 
-    def __init__(self, weight, precision, device, bias=None):
-        # A few activations are far larger than the rest of their row, and would set its scale.
-        self.rotated = precision == "int8"
-        if precision == "int8":
-            weight = rotate(weight)
-        elif precision == "int8-weights":
-            weight = nm.quantize(weight, "int8", axis=1)
-        elif precision == "int4":
-            weight = nm.quantize(weight, "int4", axis=1, group_size=32, symmetric=False)
-        compute = {"float32": None, "int8": "int8"}.get(precision, "float16")
-        self.prepared = nm.prepare(weight.T, bias=bias, compute=compute, device=device)
+    def __init__(self, heads, width):
+        self.keys = np.empty((heads, width, 0), np.float32)
+        self.values = np.empty((heads, 0, width), np.float32)
 
-    def __call__(self, x):
-        return self.prepared(rotate(x) if self.rotated else x)
+    def reserve(self, length):
+        heads, held, width = self.values.shape
+        if length > held:
+            # An odd number of cache lines, so that the rows of the keys do not evict each other.
+            room = max(length + 64, 2 * held) // 16 * 16 | 16
+            keys = np.empty((heads, width, room), np.float32)
+            values = np.empty((heads, room, width), np.float32)
+            keys[..., :held], values[:, :held] = self.keys, self.values
+            self.keys, self.values = keys, values
+
+    def attend(self, heads, start, wanted):
+        """Stores new tokens from place `start`, and gives the attention of the last `wanted`.
+
+        `heads` is [tokens, heads, width]: the queries, then the keys, then the values.
+        """
+        shared, stop = len(self.keys), start + len(heads)
+        self.keys[..., start:stop] = heads[:, -2 * shared : -shared].transpose(1, 2, 0)
+        self.values[:, start:stop] = heads[:, -shared:].swapaxes(0, 1)
+        queries = heads[-wanted:, : -2 * shared]
+        if wanted <= BLOCK:
+            return self.mix(queries, stop - wanted)
+        starts = range(0, wanted, BLOCK)
+        return np.concatenate([self.mix(queries[i : i + BLOCK], stop - wanted + i) for i in starts])
+
+    def mix(self, queries, start):
+        """The attention of a block of tokens, the first of them at place `start`."""
+        count, _, width = queries.shape
+        stop = start + count
+        queries = queries.swapaxes(0, 1).reshape(len(self.keys), -1, count, width)
+        scores = queries @ self.keys[:, None, :, :stop]
+        if count > 1:
+            scores[..., start:] += FUTURE[:count, :count]
+        scores -= scores.max(axis=3, keepdims=True)
+        np.exp(scores, out=scores)
+        mixed = scores @ self.values[:, None, :stop]
+        mixed /= scores.sum(axis=3, keepdims=True)
+        return mixed.transpose(2, 0, 1, 3).reshape(count, -1)
 
 
 class Decoder:
-    """Feed it tokens. It remembers them until `forget`. A subclass adds `forward` and `layers`."""
+    """Feed it tokens. It remembers them until `forget`.
 
-    def __init__(self, config, head, precision, device, cache_shape, context):
-        self.config, self.context, self.length = config, context, 0
-        self.head = Linear(head, "int8-weights" if precision == "int4" else precision, device)
-        self.device = self.head.prepared.device
-        layers, heads, width = cache_shape
-        self.cache = np.empty((layers, 2, heads, 0, width), np.float32)
+    A subclass adds `norm`, `embed` and `activate`.
+    """
+
+    def __init__(self, weights, device, compute, context, kv_heads, width):
+        self.config, self.precision, self.compute = weights.config, weights.precision, compute
+        self.device, self.context, self.width, self.length = device, context, width, 0
+        ends = weights.ends()
+        self.head = self.linear(ends, "head" if "head" in ends else "embeddings")
+        self.device = self.head.device
+        # Mapped afresh, a saved table takes memory only for the rows that are looked up.
+        ends = weights.ends()
+        self.embeddings, self.last_norm = ends["embeddings"], self.norm(ends, "norm")
+        self.layers = [
+            (
+                self.norm(layer, "attention_norm"),
+                self.linear(layer, "qkv"),
+                self.linear(layer, "mix"),
+                self.norm(layer, "mlp_norm"),
+                self.linear(layer, "up"),
+                self.linear(layer, "down"),
+            )
+            for layer in weights.layers()
+        ]
+        self.caches = [Cache(kv_heads, width) for _ in self.layers]
+
+    def linear(self, part, name):
+        bias = part.get(f"{name}.bias")
+        return nm.prepare(part[name].T, bias=bias, compute=self.compute, device=self.device)
 
     def forget(self):
         self.length = 0
 
-    def feed(self, tokens):
-        """The hidden state after each token. `head` turns one into logits."""
-        self.reserve(self.length + len(tokens))
-        states = []
-        for start in range(0, len(tokens), CHUNK):
-            states.append(self.forward(tokens[start : start + CHUNK]))
-            self.length += len(states[-1])
-        return np.concatenate(states)
+    def feed(self, tokens, only_last=False):
+        """The hidden state after each token, or after the last. `head` turns one into logits."""
+        total = self.length + len(tokens)
+        if total > self.context:
+            raise ValueError(f"{total} tokens are more than the model's context of {self.context}")
+        for cache in self.caches:
+            cache.reserve(total)
+        chunks = (tokens[i : i + CHUNK] for i in range(0, len(tokens), CHUNK))
+        with np.errstate(over="ignore"):  # `activate` may divide by an infinite exp, to give 0
+            states = [self.forward(chunk, only_last) for chunk in chunks]
+        return states[-1] if only_last else np.concatenate(states)
 
-    def reserve(self, length):
-        limit, held = self.context, self.cache.shape[3]
-        if length > limit:
-            raise ValueError(f"{length} tokens are more than the model's context of {limit}")
-        if length > held:
-            more = min(max(length, 2 * held), limit) - held
-            self.cache = np.pad(self.cache, [(0, 0)] * 3 + [(0, more), (0, 0)])
-
-    def attend(self, qkv, cache, position=lambda x: x):
-        count, (_, kv_heads, _, width) = len(qkv), cache.shape
-        start, stop = self.length, self.length + count
-        heads = qkv.reshape(count, -1, width).swapaxes(0, 1)
-        q, k, v = np.split(heads, [-2 * kv_heads, -kv_heads])
-        cache[0, :, start:stop], cache[1, :, start:stop] = position(k), v
-        keys, values = cache[:, :, None, :stop]
-        q = position(q).reshape(kv_heads, -1, count, width)
-        mixed = attention(q, keys, values, np.arange(stop) <= np.arange(start, stop)[:, None])
-        return mixed.reshape(-1, count, width).swapaxes(0, 1).reshape(count, -1)
+    def forward(self, tokens, only_last):
+        start, count = self.length, len(tokens)
+        x, turns = self.embed(tokens, start)
+        for layer, cache in zip(self.layers, self.caches, strict=True):
+            attention_norm, qkv, mix, mlp_norm, up, down = layer
+            heads = qkv(attention_norm(x)).reshape(count, -1, self.width)
+            if turns is not None:
+                heads.view(np.complex64)[:, : -len(cache.keys)] *= turns
+            if only_last and layer is self.layers[-1]:
+                x = x[-1:]  # of the other tokens, only the keys and values are needed
+            x += mix(cache.attend(heads, start, len(x)))
+            x += down(self.activate(up(mlp_norm(x))))
+        self.length += count
+        return self.last_norm(x)
 
     def close(self):
         for part in (self.head, *(part for layer in self.layers for part in layer)):
-            if isinstance(part, Linear):
-                part.prepared.close()
+            if isinstance(part, nm.Prepared):
+                part.close()
 
 
 class Llama(Decoder):
-    def __init__(self, folder, config, device, precision):
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        biased = config.get("attention_bias") or config.get("mlp_bias")
-        scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
-        if biased or scaled or config.get("hidden_act", "silu") != "silu":
-            raise ValueError(f"{folder} is not a Llama model with SiLU, no biases and plain RoPE")
-        heads = config["num_attention_heads"]
+    def __init__(self, weights, device, compute):
+        config = weights.config
+        heads, context = config["num_attention_heads"], config["max_position_embeddings"]
         width = config.get("head_dim") or config["hidden_size"] // heads
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         theta = rope.get("rope_theta", config.get("rope_theta", 10000.0))
-        self.frequencies = theta ** -(np.arange(0, width, 2) / width)
-        tensors = nm.load(folder)
+        self.frequencies = 1j * theta ** -(np.arange(0, width, 2) / width)
+        kv_heads = config.get("num_key_value_heads", heads)
+        super().__init__(weights, device, compute, context, kv_heads, width)
 
-        def linear(prefix, *names):
-            parts = [floats(tensors[f"{prefix}{name}.weight"]) for name in names]
-            return Linear(np.concatenate(parts), precision, device)
+    def norm(self, part, name):
+        gain, epsilon = floats(part[name]), self.config["rms_norm_eps"]
+        return lambda x: rms_norm(x, gain, epsilon)
 
-        self.layers = [
-            (
-                floats(tensors[f"{name}input_layernorm.weight"]),
-                linear(f"{name}self_attn.", "q_proj", "k_proj", "v_proj"),
-                linear(f"{name}self_attn.", "o_proj"),
-                floats(tensors[f"{name}post_attention_layernorm.weight"]),
-                linear(f"{name}mlp.", "gate_proj", "up_proj"),
-                linear(f"{name}mlp.", "down_proj"),
-            )
-            for name in progress([f"model.layers.{i}." for i in range(config["num_hidden_layers"])])
-        ]
-        self.embeddings = tensors["model.embed_tokens.weight"]
-        self.last_gain = floats(tensors["model.norm.weight"])
-        tied = config.get("tie_word_embeddings") and "lm_head.weight" not in tensors
-        head = floats(self.embeddings if tied else tensors["lm_head.weight"])
-        shape = len(self.layers), config.get("num_key_value_heads", heads), width
-        super().__init__(config, head, precision, device, shape, config["max_position_embeddings"])
+    def embed(self, tokens, start):
+        """The tokens' vectors, and the complex factors by which RoPE turns queries and keys."""
+        turns = np.exp(np.arange(start, start + len(tokens))[:, None, None] * self.frequencies)
+        return floats(self.embeddings[tokens]), turns.astype(np.complex64)
 
-    def forward(self, tokens):
-        x = floats(self.embeddings[tokens])
-        angles = np.arange(self.length, self.length + len(tokens))[:, None] * self.frequencies
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-
-        def position(x):
-            first, second = np.split(x, 2, axis=2)
-            return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2)
-
-        for cache, layer in zip(self.cache, self.layers, strict=True):
-            attention_gain, qkv, mix, mlp_gain, gate_up, down = layer
-            x += mix(self.attend(qkv(self.normalise(x, attention_gain)), cache, position))
-            gate, up = np.split(gate_up(self.normalise(x, mlp_gain)), 2, axis=1)
-            x += down(gate * (0.5 + 0.5 * np.tanh(0.5 * gate)) * up)
-        return self.normalise(x, self.last_gain)
-
-    def normalise(self, x, gain):
-        return x * gain / np.sqrt((x * x).mean(axis=1, keepdims=True) + self.config["rms_norm_eps"])
+    @staticmethod
+    def activate(both):
+        """SwiGLU, from the negatives of the gate and of the values."""
+        middle = both.shape[1] // 2
+        y = times_sigmoid(both[:, :middle], np.exp(both[:, :middle]))
+        y *= both[:, middle:]
+        return y
 
 
 class GPT2(Decoder):
-    def __init__(self, folder, config, device, precision):
-        plain = config.get("scale_attn_weights", True)
-        by_layer = config.get("scale_attn_by_inverse_layer_idx")
-        if by_layer or not plain or config["activation_function"] != "gelu_new":
-            raise ValueError(f"{folder} is not a GPT-2 model with its usual GELU and attention")
-        tensors = nm.load(folder)
-        root = "transformer." if "transformer.wte.weight" in tensors else ""
+    def __init__(self, weights, device, compute):
+        heads, size = weights.config["n_head"], weights.config["n_embd"]
+        super().__init__(
+            weights, device, compute, weights.config["n_positions"], heads, size // heads
+        )
+        self.places = weights.ends()["places"]
 
-        def pair(name):
-            return [floats(tensors[f"{root}{name}.{part}"]) for part in ("weight", "bias")]
+    def norm(self, part, name):
+        gain, bias = floats(part[name]), floats(part[f"{name}.bias"])
+        epsilon = self.config["layer_norm_epsilon"]
+        return lambda x: layer_norm(x, gain, bias, epsilon)
 
-        def linear(name):
-            weight, bias = pair(name)
-            return Linear(weight.T, precision, device, bias)
+    def embed(self, tokens, start):
+        return floats(self.embeddings[tokens]) + self.places[start : start + len(tokens)], None
 
-        self.layers = [
-            (
-                pair(f"{name}ln_1"),
-                linear(f"{name}attn.c_attn"),
-                linear(f"{name}attn.c_proj"),
-                pair(f"{name}ln_2"),
-                linear(f"{name}mlp.c_fc"),
-                linear(f"{name}mlp.c_proj"),
-            )
-            for name in progress([f"h.{i}." for i in range(config["n_layer"])])
-        ]
-        self.embeddings, self.places = tensors[f"{root}wte.weight"], tensors[f"{root}wpe.weight"]
-        self.last_norm = pair("ln_f")
-        head = floats(tensors.get("lm_head.weight", self.embeddings))
-        shape = len(self.layers), config["n_head"], config["n_embd"] // config["n_head"]
-        super().__init__(config, head, precision, device, shape, config["n_positions"])
-
-    def forward(self, tokens):
-        places = self.places[self.length : self.length + len(tokens)]
-        x = floats(self.embeddings[tokens]) + floats(places)
-        for cache, layer in zip(self.cache, self.layers, strict=True):
-            attention_norm, qkv, mix, mlp_norm, up, down = layer
-            x += mix(self.attend(qkv(self.normalise(x, *attention_norm)), cache))
-            y = up(self.normalise(x, *mlp_norm))
-            x += down(0.5 * y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y * y * y))))
-        return self.normalise(x, *self.last_norm)
-
-    def normalise(self, x, gain, bias):
-        return layer_norm(x, gain, bias, self.config["layer_norm_epsilon"])
+    @staticmethod
+    def activate(x):
+        """GELU as GPT-2 has it, with its tanh written as a sigmoid."""
+        y = x * x
+        y *= 0.044715 * GELU_SLOPE
+        y += GELU_SLOPE
+        y *= x
+        return times_sigmoid(x, np.exp(y, out=y))
 
 
-def load_model(folder, device=None, precision="float16"):
-    config = read_json(folder / "config.json")
-    kind = {"llama": Llama, "gpt2": GPT2}.get(config["model_type"])
-    if kind is None:
-        raise ValueError(f"{folder} is not a Llama or GPT-2 model")
-    return kind(folder, config, device, precision)
+def load_model(folder, device=None, precision=None, fast=None):
+    """`fast` chooses compute="fast". By default, int8 and int4 have it."""
+    weights = open_weights(folder, precision)
+    if fast is None:
+        fast = weights.precision in ("int8", "int4")
+    exact = None if weights.precision == "float32" else "float16"
+    kind = {"llama": Llama, "gpt2": GPT2}[weights.config["model_type"]]
+    return kind(weights, device, "fast" if fast else exact)

@@ -1,18 +1,21 @@
 """What the two model examples share: finding and reading a model, and reporting errors."""
 
 import json
+import re
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
 import npumat as nm
 
-try:
-    from huggingface_hub import snapshot_download
-    from tokenizers import Tokenizer
-    from tqdm import tqdm
-except ImportError as error:
-    raise SystemExit(f"{error.name} is missing; run: pip install '.[examples]'") from None
+
+def extra(name):
+    """A package of the examples extra. Each is imported only when needed, for a quick start."""
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise SystemExit(f"{error.name} is missing; run: pip install '.[examples]'") from None
 
 
 def run(main):
@@ -34,8 +37,9 @@ def find_model(name):
         return folder
     if folder.exists() or folder.is_absolute() or str(name).startswith("."):
         raise FileNotFoundError(f"{name} is not a folder; --model takes the one with config.json")
+    hub = extra("huggingface_hub")
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+        return Path(hub.snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
     except Exception as error:  # its HTTP clients share no base class
         raise OSError(f"{name} is not a folder, and downloading it failed: {error}") from error
 
@@ -59,22 +63,23 @@ def read_tokenizer(folder, longest=None):
 
     def parse(text):
         # tokenizers 0.x and 1.x share the file format, but not the methods that change it.
-        settings = json.loads(text) | {"padding": None, "truncation": longest and cut}
-        tokenizer = Tokenizer.from_str(json.dumps(settings))
+        if longest or re.search(r'"(padding|truncation)"\s*:\s*\{', text):
+            text = json.dumps(json.loads(text) | {"padding": None, "truncation": longest and cut})
+        tokenizer = extra("tokenizers").Tokenizer.from_str(text)
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     return read(folder / "tokenizer.json", parse)
 
 
 def floats(tensor):
-    """A checkpoint's tensor, quantised or not, as float32."""
+    """A copy of a checkpoint's tensor, quantised or not, as float32."""
     if isinstance(tensor, np.ndarray):
-        return tensor.astype(np.float32, copy=False)
+        return tensor.astype(np.float32)
     return tensor.dequantize()
 
 
 def progress(items):
-    return tqdm(items, desc="Preparing weights", unit="layer", leave=False)
+    return extra("tqdm").tqdm(items, desc="Preparing weights", unit="layer", leave=False)
 
 
 def describe(device):

@@ -10,6 +10,16 @@ def attention(q, k, v, visible):
     return weights @ v / weights.sum(axis=-1, keepdims=True)
 
 
+def rms_norm(x, gain, epsilon):
+    y = x * gain
+    if x.shape[:-1] == (1,):  # Python's floats are quicker than arrays of one number
+        y *= (float(x[0] @ x[0]) / x.size + epsilon) ** -0.5
+    else:
+        y *= (np.einsum("...i,...i", x, x)[..., None] / x.shape[-1] + epsilon) ** -0.5
+    return y
+
+
 def layer_norm(x, gain, bias, epsilon):
-    spread = np.sqrt(x.var(axis=-1, keepdims=True) + epsilon)
-    return (x - x.mean(axis=-1, keepdims=True)) / spread * gain + bias
+    y = rms_norm(x - x.mean(axis=-1, keepdims=True), gain, epsilon)
+    y += bias
+    return y

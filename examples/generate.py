@@ -1,18 +1,25 @@
 """Text from a Llama or GPT-2 model in NumPy. Each linear layer is a prepared weight.
 
 python examples/generate.py "Why is the sky blue?" --device emu:rk3588 --precision int8
-python examples/generate.py --perplexity examples/data/alice.txt --precision int4
+python examples/generate.py --perplexity examples/data/alice.txt --precision int4 --exact
 python examples/generate.py "Once upon a time" --model distilbert/distilgpt2 --plain
+python examples/generate.py --precision int4 --save smol-int4  # then --model smol-int4 is quick
 """
 
 import argparse
+import os
 import sys
 import time
 from pathlib import Path
 
+# After a product of attention, the threads of NumPy's BLAS would spin for tens of milliseconds, on
+# the cores that the next linear layer needs. This cuts that to 2**16 cycles, if it precedes NumPy.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+
 import numpy as np
-from _decoders import CHUNK, PRECISIONS, load_model
+from _decoders import CHUNK, load_model
 from _hub import describe, find_model, read, read_tokenizer, run
+from _weights import PRECISIONS, open_weights, save
 
 import npumat as nm
 
@@ -25,7 +32,7 @@ def generate(model, prompt, count):
     model.forget()
     tokens = prompt
     for _ in range(count):
-        tokens = [int(model.head(model.feed(tokens)[-1]).argmax())]
+        tokens = [int(model.head(model.feed(tokens, only_last=True)).argmax())]
         yield tokens[0]
 
 
@@ -68,30 +75,49 @@ def stream(model, tokenizer, prompt, count):
     print(f"\n\n{rates}{' These are rates of this CPU.' if model.device.emulated else ''}")
 
 
-def main():
+def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?", help="what to ask")
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name or a folder")
     parser.add_argument("--device", help="such as rknpu or emu:rk3588; by default the best here")
     meanings = ". ".join(f"{name}: {meaning}" for name, meaning in PRECISIONS.items())
-    parser.add_argument("--precision", choices=PRECISIONS, default="float16", help=meanings)
+    default = "By default that of a saved folder, or else float16"
+    parser.add_argument("--precision", choices=PRECISIONS, help=f"{meanings}. {default}")
+    speed = parser.add_mutually_exclusive_group()
+    flag = {"dest": "fast", "action": "store_const"}
+    speed.add_argument("--fast", **flag, const=True, help='compute="fast" at any precision')
+    speed.add_argument("--exact", **flag, const=False, help='never use compute="fast"')
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--plain", action="store_true", help="continue the prompt; do not chat")
-    parser.add_argument("--perplexity", type=Path, metavar="FILE", help="score a text instead")
+    job = parser.add_mutually_exclusive_group()
+    job.add_argument("--perplexity", type=Path, metavar="FILE", help="score a text instead")
+    job.add_argument("--save", type=Path, metavar="FOLDER", help="only save weights, for --model")
     args = parser.parse_args()
     if args.tokens < 1:
         parser.error("--tokens must be at least 1")
+    return args
+
+
+def main():
+    args = arguments()
     sys.stdout.reconfigure(errors="replace")
     nm.device(args.device)  # a wrong one fails before any download
     text = read(args.perplexity) if args.perplexity else args.prompt
     folder = find_model(args.model)
     tokenizer = read_tokenizer(folder)
+    if args.save:
+        weights = open_weights(folder, args.precision)
+        save(weights, args.save.expanduser())
+        print(f"Saved {weights.precision} weights. Run them with --model {args.save}")
+        return
     if not (args.perplexity or args.plain):
-        if "<|im_start|>" not in tokenizer.get_vocab():
+        if '"<|im_start|>"' not in read(folder / "tokenizer.json"):
             raise ValueError(f"{args.model} does not chat in SmolLM's format; pass --plain")
         text = chat(text)
-    tokens, model = tokenizer.encode(text).ids, load_model(folder, args.device, args.precision)
-    print(f"{describe(model.device)} Precision: {args.precision}.\n")
+    tokens = tokenizer.encode(text).ids
+    model = load_model(folder, args.device, args.precision, args.fast)
+    fast = ', with compute="fast"' if model.compute == "fast" else ""
+    print(f"{describe(model.device)} Precision: {model.precision}{fast}.\n")
     if args.perplexity:
         print(f"Perplexity: {perplexity(model, tokens):.3f} over {len(tokens)} tokens.")
     else:

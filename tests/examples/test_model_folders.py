@@ -57,7 +57,7 @@ def test_embed_reads_a_quantised_model(folder):
         ("embed", {}, ["--model", "./absent", "--device", "gpu"], "'gpu' is unknown"),
         ("generate", {}, [], "pass --plain"),
         ("generate", {}, ["--plain"], "not a Llama or GPT-2 model"),
-        ("generate", {"config.json": json.dumps(LLAMA)}, ["--plain"], "no 'model.layers.0"),
+        ("generate", {"config.json": json.dumps(LLAMA)}, ["--plain"], "no 'model.embed_tokens"),
     ],
 )
 def test_a_mistake_is_one_line(folder, script, files, options, message):

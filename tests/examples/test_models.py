@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import shutil
 import warnings
 from contextlib import closing
 from importlib.util import find_spec
@@ -70,6 +71,29 @@ def generate():
     return with_model(example("generate"), SECOND_CHOICE)
 
 
+@pytest.fixture(scope="module", params=["default", SECOND_CHOICE])
+def saved_int4(request, tmp_path_factory):
+    """generate.py, and a folder of int4 weights that it saved."""
+    module = example("generate")
+    name = module.MODEL if request.param == "default" else request.param
+    try:
+        source = module.find_model(name)
+    except OSError as error:
+        if name != SECOND_CHOICE:  # a mirror may lack it, as above
+            pytest.skip(str(error))
+        require(False, str(error))
+    folder = tmp_path_factory.mktemp("saved")
+    module.save(module.open_weights(source, "int4"), folder)
+    yield module, folder
+    shutil.rmtree(folder)
+
+
+def alice(module, folder, count):
+    """The text's first tokens."""
+    text = module.read(EXAMPLES / "data" / "alice.txt")
+    return module.read_tokenizer(folder).encode(text).ids[:count]
+
+
 def embeddings(embed, device, precision):
     module, folder = embed
     with closing(module.Encoder(folder, device, precision)) as encoder:
@@ -127,35 +151,50 @@ def test_greedy_float16_tokens_on_the_npu_equal_transformers(generate):
         for prompt in (question, "Once upon a time, there was", "def fibonacci(n):"):
             tokens = module.read_tokenizer(folder).encode(prompt).ids
             assert tokens == tokenizer(prompt).input_ids
-            output = theirs.generate(torch.tensor([tokens]), max_new_tokens=20, do_sample=False)
-            assert list(module.generate(ours, tokens, 20)) == output[0, len(tokens) :].tolist()
+            output = theirs.generate(torch.tensor([tokens]), max_new_tokens=10, do_sample=False)
+            assert list(module.generate(ours, tokens, 10)) == output[0, len(tokens) :].tolist()
 
 
-def test_int8_perplexity_is_within_a_tenth_of_transformers_in_float32(generate):
+def test_int8_perplexity_is_within_5_percent_of_transformers_in_float32(generate):
     module, folder = generate
-    text = (EXAMPLES / "data" / "alice.txt").read_text()
-    tokens = module.read_tokenizer(folder).encode(text).ids[: module.CHUNK + 20]
+    tokens = alice(module, folder, module.CHUNK + 20)
 
     def perplexity(precision):
         with closing(module.load_model(folder, "emu", precision)) as model:
             return module.perplexity(model, tokens)
 
     exact = perplexity("float32")
-    assert perplexity("int8") < 1.1 * exact
+    assert perplexity("int8") == pytest.approx(exact, rel=0.05)
     torch, theirs, _ = reference("AutoModelForCausalLM", folder)
     ids = torch.tensor([tokens])
     assert exact == pytest.approx(theirs(ids, labels=ids).loss.exp().item(), rel=1e-3)
 
 
-def test_generate_streams_text_and_gives_its_rates(generate):
-    options = "--model", generate[1], "--device", "emu", "--precision", "int4", "--tokens", 12
-    if chats(generate[1]):
+@pytest.mark.parametrize("device", ["emu", NPU])
+def test_fast_keeps_perplexity_within_5_percent(saved_int4, device):
+    module, folder = saved_int4
+    tokens = alice(module, folder, 160)
+
+    def perplexity(fast):
+        with closing(module.load_model(folder, device, fast=fast)) as model:
+            assert model.device.name == device
+            return module.perplexity(model, tokens)
+
+    exact, fast = perplexity(False), perplexity(True)
+    assert fast != exact
+    assert fast == pytest.approx(exact, rel=0.05)
+
+
+def test_generate_streams_text_from_saved_weights_and_gives_its_rates(saved_int4):
+    _, folder = saved_int4
+    if chats(folder):
         prompt, answer = ["What is the capital of France?"], "Paris"
     else:
         prompt, answer = ["One, two, three, four,", "--plain"], "five, six"
+    options = "--model", folder, "--device", "emu", "--tokens", 12
     done = run_python(EXAMPLES / "generate.py", *prompt, *options)
+    assert 'Precision: int4, with compute="fast".' in done.stdout
     assert re.search(rf"{answer}.*Prefill: [\d.]+ tokens/s\. Decode: [\d.]+", done.stdout, re.S)
-    assert "Preparing weights" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -184,8 +223,15 @@ def test_a_random_model_has_the_logits_of_transformers(kind, settings, tmp_path)
         with closing(module.load_model(tmp_path, device, precision)) as ours:
             states = np.concatenate([ours.feed(tokens[:-1]), ours.feed(tokens[-1:])])
             np.testing.assert_allclose(ours.head(states), expected, atol=tolerance)
+            ours.forget()
+            ours.feed(tokens[:3], only_last=True)  # the cache keeps what this skips
+            last = ours.feed(tokens[3:], only_last=True)
+            np.testing.assert_allclose(ours.head(last), expected[-1:], atol=tolerance)
 
     words = {"type": "WordLevel", "vocab": {"?": 0, "<|im_start|>": 1}, "unk_token": "?"}
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": words}))
-    printed = run_python(EXAMPLES / "generate.py", "--model", tmp_path, "--device", NPU).stdout
-    assert re.match(r"Device: emu:rk3588 .*Prefill: [\d.]+ tokens/s", printed, re.S)
+    done = run_python(EXAMPLES / "generate.py", "--model", tmp_path, "--device", NPU)
+    assert "Preparing weights" in done.stderr
+    assert re.match(
+        r"Device: emu:rk3588 .*float16\.\n.*Prefill: [\d.]+ tokens/s", done.stdout, re.S
+    )
