@@ -16,7 +16,8 @@ static nm_array zeros(ptrdiff_t rows, ptrdiff_t cols, ptrdiff_t itemsize) {
 
 int main(int count, char **arguments) {
     static const char *const names[] = {[FLOAT16] = "float16", [AFFINE8] = "affine_int8",
-                                        [AFFINE4] = "affine_int4", [FP4] = "mxfp4", [INT8] = "int8"};
+                                        [AFFINE4] = "affine_int4", [FP4] = "mxfp4",
+                                        [INT8] = "int8"};
     static const nm_runtime runtime = {.parallel_for = run_pass};
     if (count != 7) return 2;
     const kernels *chosen = strcmp(arguments[1], "neon") ? &dotprod_kernels : &neon_kernels;

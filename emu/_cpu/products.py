@@ -107,26 +107,24 @@ def nibble_product(a: Array, b: Array, out: Array) -> None:
 
 def kernel_product(a: Array, b: Any, out: Array, epilogue: Epilogue | None) -> bool:
     """Any of the three products, if a kernel suits it. Otherwise nothing is done."""
-    kernels, arguments = _kernels_for(len(a), a.itemsize == 1), _as_arguments(len(a), b)
-    return bool(
-        kernels
-        and arguments
-        and kernels.multiply_rows(contiguous_rows(a), out, epilogue, *arguments)
-    )
-
-
-def _as_arguments(m: int, b: Any) -> tuple[Any, ...] | None:
-    """B as the kernel for [N,K] takes it, if it does."""
-    if isinstance(b, np.ndarray):
-        if b.dtype == np.uint8:
-            return "int4", b
-        suits = b.strides[1] == b.itemsize and reads_in_place(m, b)
-        return (name_of(b.dtype), b) if suits else None
-    format, data, scales, zero_points, _, group_size, _ = b
-    if not (has_regular_groups(b) and scales.flags.aligned):
-        return None
-    name, scale_type = FORMATS[format].operand, name_of(scales.dtype)
-    return name, contiguous_rows(data), scales, scale_type, zero_points, group_size
+    kernels = _kernels_for(len(a), a.itemsize == 1)
+    if kernels is None:
+        return False
+    arguments: tuple[Any, ...]
+    if type(b) is QuantizedRows:
+        format, data, scales, zero_points, _, group_size, _ = b
+        if not (has_regular_groups(b) and scales.flags.aligned):
+            return False
+        name, scale_type = FORMATS[format].operand, name_of(scales.dtype)
+        arguments = name, contiguous_rows(data), scales, scale_type, zero_points, group_size
+    elif b.dtype == np.uint8:
+        arguments = "int4", b
+    elif b.strides[1] == b.itemsize and reads_in_place(len(a), b):
+        arguments = name_of(b.dtype), b
+    else:
+        return False
+    done: bool = kernels.multiply_rows(contiguous_rows(a), out, epilogue, *arguments)
+    return done
 
 
 def has_regular_groups(b: QuantizedRows) -> bool:

@@ -115,7 +115,8 @@ class InPanels(Quantized):
         super().__init__(blocks.rounded_product, b, keep=True)
 
     def multiply(self, a: Array, out: Array) -> None:
-        self._fused(a if self._order is None else a.take(self._order, axis=1), out, None)
+        a = contiguous_rows(a) if self._order is None else a.take(self._order, axis=1)
+        self._kernels.multiply_blocks(a, out, None, *self._rows)
 
     def _fused(self, a: Array, out: Array, epilogue: products.Epilogue | None) -> bool:
         done: bool = self._kernels.multiply_blocks(contiguous_rows(a), out, epilogue, *self._rows)

@@ -12,19 +12,22 @@ from npumat._lowering.batches import Shape, broadcast
 from npumat._lowering.operand_types import Matrix
 from npumat._lowering.parts import OperandPart, activation_encoder, encoder
 from npumat._lowering.routes import Route
-from npumat._lowering.sums import CACHED_SUMS, added, scaled, shifted
+from npumat._lowering.sums import added, scaled, shifted
 from npumat._quant.formats import BY_OPERAND
 
 if TYPE_CHECKING:
     from npumat._engine.weight import DeviceWeight
 
 _FLOAT32, _FLOAT64 = by_name("float32"), by_name("float64")
+#: Up to this many sums stay in the cache until a second pass finishes them.
+_CACHED_SUMS = 2**14
 
 
 class Executable:
     """All that a device need decide only once for a signature and a route."""
 
-    def __init__(self, signature: Signature, route: Route) -> None:
+    def __init__(self, signature: Signature, route: Route, on_host: bool) -> None:
+        """`on_host` says that the device's sums are already in the CPU's cache."""
         self.route, self.mode = route, route.mode
         given, compute = signature.given, signature.compute
         self.encode_a = activation_encoder(route, given, compute, signature.name, signature.long)
@@ -43,6 +46,8 @@ class Executable:
         scales = route.a in ("codes", "rotate") or route.b == "codes" or self.mode.c == "float32"
         arrays = self.mode.a not in BY_OPERAND
         self._fusable = scales and arrays and signature.sums == "float32" and not signature.precise
+        #: With no more sums than this, a second pass is quicker than asking the device.
+        self._most_unfused = _CACHED_SUMS if on_host else 0
         #: Whether each operand is its own one part, so that there is nothing to encode.
         self._whole = route.a == route.b == "same" and signature.as_given
 
@@ -55,7 +60,7 @@ class Executable:
         shape = (a.shape[0], shape[0]) if len(shape) == 2 else (*shape[:-2], a.shape[-2], shape[-2])
         dtype = self._wide if self._biased and bias is None else self._final
         plain = bias is None and dtype is self._wide
-        if self._whole and (plain or len(shape) > 2 or shape[0] * shape[1] <= CACHED_SUMS):
+        if self._whole and (plain or len(shape) > 2 or shape[0] * shape[1] <= _CACHED_SUMS):
             c = out if out is not None and out.dtype is self._dtype else empty(shape, self._dtype)
             weight.multiply_whole(self, a, c)
             return c if bias is None else scaled(c, None, None, bias, dtype, out)
@@ -89,7 +94,8 @@ class Executable:
         a, _, a_scales, a_offsets = x
         b, _, b_scales, b_offsets = y
         plain = a_scales is b_scales is bias is None and dtype is self._wide
-        if self._fusable and not plain and a_offsets is b_offsets is None:
+        fused = self._fusable and not plain and shape[0] * shape[1] > self._most_unfused
+        if fused and a_offsets is b_offsets is None and len(shape) == 2:
             if out is None or out.dtype is not dtype:
                 out = empty(shape, dtype)
             if weight.multiply_scaled(self.mode, a, b, (a_scales, b_scales, bias), out):
@@ -99,4 +105,4 @@ class Executable:
         if a_offsets is not None or b_offsets is not None:
             totals = None if a_offsets is None else weight.totals(self.mode, b, a.shape[-1])
             c = shifted(c, a, a_offsets, b_offsets, totals)
-        return scaled(c, a_scales, b_scales, bias, dtype, out)
+        return c if plain else scaled(c, a_scales, b_scales, bias, dtype, out)

@@ -142,7 +142,7 @@ class PreparedWeight(DeviceWeight):
                     partial(load, connection.backend, executable.mode, columns, True)
                 )
                 assert handle is not None
-                if len(b.shape) > 2 or offsets is not None or not are_moderate(scales):
+                if not are_moderate(scales):
                     handle.scaled_types = ()
                 parts.append((handle, start, scales, offsets))
         except BaseException:

@@ -53,5 +53,6 @@ def _executables(weight: DeviceWeight, signature: Signature) -> list[Executable]
     shared = weight.connection.plans
     if signature not in shared:
         routes = weight.connection.routes(signature.request)
-        shared[signature] = [Executable(signature, route) for route in routes]
+        on_host = weight.connection.backend.reads_in_place
+        shared[signature] = [Executable(signature, route, on_host) for route in routes]
     return weight.plans.setdefault(signature, shared[signature])

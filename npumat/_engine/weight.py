@@ -20,7 +20,6 @@ from npumat._kernels.elementwise import are_moderate
 from npumat._lowering.batches import broadcast, matrices
 from npumat._lowering.operand_types import Matrix, as_public, swapped
 from npumat._lowering.parts import OperandPart
-from npumat._lowering.sums import CACHED_SUMS
 from npumat.backend import Backend, Mode
 
 #: A larger batch of large matrices is converted one at a time, to bound the scratch memory.
@@ -96,7 +95,7 @@ class DeviceWeight:
         """As `Weight.multiply_scaled`, for the matrices of two parts."""
         connection = self.connection
         free = connection.unguarded and connection.backend.reads_in_place
-        if not (free and out.ndim == 2 and out.size > CACHED_SUMS and are_moderate(scales[1])):
+        if not (free and are_moderate(scales[1])):
             return False
         with closing(load(connection.backend, mode, as_public(b).T, False)) as weight:
             suits = name_of(out.dtype) in scaled_types(weight)

@@ -211,7 +211,7 @@ def scale_sums(
     kernels = native("linear")
     if kernels is not None and c.ndim == 2:
         done: bool = kernels.scale_sums(
-            name_of(c.dtype), c, out, (name_of(out.dtype), rows, columns, bias)
+            name_of(c.dtype), c, name_of(out.dtype), out, rows, columns, bias
         )
         return done
     if not (are_moderate(rows) and are_moderate(columns)):

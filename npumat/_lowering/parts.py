@@ -72,13 +72,13 @@ def encoder(route: Route, side: Literal["a", "b"]) -> Encoder:
         return as_codes
     if step == "same":
         return lambda x: [(x, 0, None, None)]
-    dtype = by_name(target)
+    # The type is looked up only in use: a route that is never taken must not import ml_dtypes.
     if step == "widen":
-        return lambda x: [(convert(x, dtype), 0, None, None)]
+        return lambda x: [(convert(x, by_name(target)), 0, None, None)]
     if step == "decode":
         exact = by_name("float32" if target == "float32" else "float64")
-        return lambda x: [(convert(decode_rows(x, exact), dtype), 0, None, None)]
-    return lambda x: _terms(x, dtype, step == "terms", side)
+        return lambda x: [(convert(decode_rows(x, exact), by_name(target)), 0, None, None)]
+    return lambda x: _terms(x, by_name(target), step == "terms", side)
 
 
 def activation_encoder(

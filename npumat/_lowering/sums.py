@@ -8,8 +8,6 @@ from numpy import empty
 from npumat._dtypes import Array, DType
 from npumat._kernels.elementwise import convert, scale_sums
 
-#: Up to this many sums stay in the cache until a second pass finishes them.
-CACHED_SUMS = 2**14
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _LONGEST_OFFSET_RUN = (2**31 - 1) // 255**2
 
@@ -47,8 +45,8 @@ def scaled(
     """
     if rows is None and columns is None and bias is None:
         return c
-    if dtype is not _FLOAT64 and c.itemsize <= 4:
-        c = c if c.itemsize == 4 else convert(c, _FLOAT32)
+    if (size := c.itemsize) <= 4 and dtype is not _FLOAT64:
+        c = c if size == 4 else convert(c, _FLOAT32)
         if out is None or out.dtype is not dtype:
             out = c if c.dtype is dtype else empty(c.shape, dtype)
         if scale_sums(c, rows, columns, bias, out):

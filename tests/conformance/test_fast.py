@@ -133,7 +133,7 @@ def test_vectors_batches_and_nothing(fast, shapes):
 
 @rig
 @pytest.mark.parametrize("out_dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("m", [1, 37])
+@pytest.mark.parametrize("m", [1, 37, 230])
 def test_the_bias_is_added_before_the_one_rounding(fast, out_dtype, m):
     a, b, bias = with_outliers((m, 96)), weight("float32", 96, 75), random((75,), "float32", 2)
     with nm.prepare(b, **fast) as plain, nm.prepare(b, bias=bias, out_dtype=out_dtype, **fast) as x:

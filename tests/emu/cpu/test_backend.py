@@ -40,7 +40,7 @@ def test_every_mode_multiplies_and_reads_back(isa, mode, keep):
         weight = CpuBackend().load(mode, b, keep=keep)
         out = np.full((m, n), 77, mode.c)
         weight.multiply(a, out)
-        inexact = mode.b.startswith("affine_")
+        inexact = mode.b.startswith("affine_") * np.abs(a_values).max() / 4
         np.testing.assert_allclose(out, a_values @ b_values, rtol=0, atol=1e-3 * inexact)
         weight.close()
         assert np.array_equal(values_of(weight.read()), values_of(b))

@@ -137,6 +137,9 @@ assert dict(os.environ) == before
 assert threading.active_count() == 1
 print({"cffi", "pycparser", "ml_dtypes"} & set(sys.modules))
 npumat.matmul(numpy.ones((2, 2), "f2"), numpy.ones((2, 2), "f2"))
+w = npumat.quantize(numpy.ones((64, 64), "f2"), "int4", axis=0, group_size=32)
+for compute in (None, "fast"):
+    npumat.prepare(w, compute=compute, device="emu")(numpy.ones((1, 64), "f4"))
 print({"cffi", "pycparser", "ml_dtypes"} & set(sys.modules))
 """
     assert run_python("-c", code, **NO_VENDORS).stdout == "set()\nset()\n"

@@ -3,8 +3,7 @@
 
 #include "block_layout.h"
 
-/* How far ahead B is fetched, and into which cache. */
-enum { PREFETCH_BYTES = 4096, PREFETCH_LEVEL = 2 };
+enum { PREFETCH_BYTES = 2048 }; /* how far ahead B is fetched */
 
 /* A product in progress: some rows of A, rounded. */
 typedef struct {
@@ -61,14 +60,15 @@ INLINE void load_block(int format, int asymmetric, const cursor *at, int first, 
                        b_block *b) {
     UNROLLED for (int v = 0; v < count; v++) {
         unpack_block(format, at->b + (first + v) * bits_of(format) * VECTOR_BYTES, b->codes[v]);
-        if (asymmetric) b->zero_points[v] = to_float(load_i8(at->zero_points + (first + v) * LANES));
+        if (asymmetric)
+            b->zero_points[v] = to_float(load_i8(at->zero_points + (first + v) * LANES));
     }
 }
 
 /* Adds one block to sums[i : i + rows][first : first + DOT_VECTORS]. The dot products take turns,
  * because each step of one must wait for the step before. */
-INLINE void add_block(int format, int asymmetric, a_block a, int i, int rows, const b_block *b,
-                      const vf scales[], int first, vf sums[][PANEL_VECTORS]) {
+INLINE void add_block(int format, int asymmetric, a_block a, ptrdiff_t i, int rows,
+                      const b_block *b, const vf scales[], int first, vf sums[][PANEL_VECTORS]) {
     partial dots[DOT_ROWS][DOT_VECTORS];
     UNROLLED for (int n = 0; n < rows * DOT_VECTORS; n++) {
         int32_t start = code_offset(format) ? a.starts[i + n / DOT_VECTORS] : 0;
@@ -81,7 +81,7 @@ INLINE void add_block(int format, int asymmetric, a_block a, int i, int rows, co
         }
     }
     UNROLLED for (int n = 0; n < rows * DOT_VECTORS; n++) {
-        const int row = i + n / DOT_VECTORS, v = n % DOT_VECTORS;
+        const ptrdiff_t row = i + n / DOT_VECTORS, v = n % DOT_VECTORS;
         vf x = close_dot(dots[n / DOT_VECTORS][v]) * a.scales[row];
         if (asymmetric) x = multiply_add(b->zero_points[v], splat(a.totals[row]), x);
         sums[row][first + v] = multiply_add(x, scales[first + v], sums[row][first + v]);
@@ -95,14 +95,15 @@ INLINE void dot_rows(const block_job *j, int format, int asymmetric, int rows, c
     for (ptrdiff_t left = j->blocks; left; left--, next_block(j, format, asymmetric, rows, &at)) {
         vf scales[PANEL_VECTORS];
         UNROLLED for (int byte = 0; byte < b_block_bytes(format); byte += 64)
-            __builtin_prefetch((void *)((uintptr_t)at.b + PREFETCH_BYTES + byte), 0, PREFETCH_LEVEL);
-        __builtin_prefetch((void *)((uintptr_t)at.scales + 1024), 0, 3);
+            __builtin_prefetch((void *)((uintptr_t)at.b + PREFETCH_BYTES + byte));
+        __builtin_prefetch((void *)((uintptr_t)at.scales + 1024));
+        if (asymmetric) __builtin_prefetch((void *)((uintptr_t)at.zero_points + 512));
         /* A type that is not known here is tested once. A known one is spared the registers. */
         if (format != FP4) load_group(format, scale_type, at.scales, 0, PANEL_VECTORS, scales);
         UNROLLED for (int first = 0; first < PANEL_VECTORS; first += DOT_VECTORS) {
             a_block a = a_block_at(at.a, rows);
             b_block b;
-            int i = 0;
+            ptrdiff_t i = 0;
             if (format == FP4) load_group(FP4, E8M0, at.scales, first, DOT_VECTORS, scales + first);
             load_block(format, asymmetric, &at, first, DOT_VECTORS, &b);
             for (; i + DOT_ROWS <= rows; i += DOT_ROWS)

@@ -37,9 +37,13 @@ INLINE void dot_tile(const job *j, int format, int rows, int columns, int scale_
     UNROLLED for (int c = 0; c < columns; c++)
         b[c] = nm_row(&p->b, b_row[c] = NM_MIN(n + c, p->b.rows - 1));
 
-    /* Rows are too short for the hardware to prefetch well, so the next ones are fetched here. */
+    /* Rows are too short for the hardware to prefetch well, so the next ones are fetched here.
+     * Each pass over these rows fetches its share, which keeps the memory busy in all of them. */
+    const size_t passes = rows == 1 ? 1 : NM_CEIL_DIV(j->rows, 4);
     uintptr_t ahead = (uintptr_t)b[0] + STRIP * p->b.row_stride;
+    ahead += m / 4 * (columns * p->b.row_stride / (ptrdiff_t)passes);
     const int burst = rows == 1 && step_bytes(format) < 16 ? 2 : 1; /* steps to a prefetch */
+    const size_t pace = NM_CEIL_DIV(columns * burst * step_bytes(format), passes);
     size_t whole = p->a.cols / step_length(format), per_group = steps_per_group(p, format);
     for (size_t step = 0, g = 0; step < whole; g++) {
         group groups[STRIP];
@@ -54,7 +58,7 @@ INLINE void dot_tile(const job *j, int format, int rows, int columns, int scale_
         do {
             UNROLLED for (int i = 0; i < columns * burst * step_bytes(format); i += 64)
                 __builtin_prefetch((void *)(ahead + i), 0, 2);
-            ahead += columns * burst * step_bytes(format);
+            ahead += pace;
             UNROLLED for (int i = 0; i < burst; i++) {
                 if (rows == 1) load_step(rows, a, step, x);
                 UNROLLED for (int c = 0; c < columns; c++) {

@@ -280,11 +280,14 @@ static PyObject *py_quantize_rows(PyObject *self, PyObject *const *args, Py_ssiz
 }
 
 static PyObject *py_scale_sums(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    const char *name = first_name(args, count, 4);
+    const char *name = first_name(args, count, 7);
+    const char *type = name ? PyUnicode_AsUTF8(args[2]) : NULL;
     nm_array sums = {0}, out = {0};
     epilogue e = {.integers = name && !strcmp(name, "int32")};
-    int ok = name && nm_input(args[1], &sums) && nm_output(args[2], &out) &&
-             parse_epilogue(args[3], &e) && nm_check(&sums, "c", -1, -1, 4, NM_ROWS) &&
+    int ok = type && find_float(type, &e.type) && nm_input(args[1], &sums) &&
+             nm_output(args[3], &out) && nm_optional(args[4], &e.rows) &&
+             nm_optional(args[5], &e.columns) && nm_optional(args[6], &e.bias) &&
+             nm_check(&sums, "c", -1, -1, 4, NM_ROWS) &&
              check_out(&e, &out, sums.rows, sums.cols);
     nm_task task = best_kernels()->finish_rows;
     finishing f = {&e, &sums, &out};
@@ -308,7 +311,7 @@ static PyMethodDef methods[] = {
     {"convert", py_convert, METH_VARARGS,
      "(type, x, type, out) -> whether float16 made a finite value infinite"},
     {"quantize_rows", FAST(py_quantize_rows), "(type, x, codes, scales, a rotation's signs)"},
-    {"scale_sums", FAST(py_scale_sums), "(type, c, out, epilogue)"},
+    {"scale_sums", FAST(py_scale_sums), "(type, c, type, out, rows, columns, bias)"},
     {0},
 };
 

@@ -60,7 +60,8 @@ APART void rotate_rows(void *context, ptrdiff_t begin, ptrdiff_t end) {
             convert_run(q->format, FLOAT32, nm_row(&q->x, i), (char *)row, k);
         for (ptrdiff_t first = 0; first < k; first += size)
             rotate_run(row + NM_MIN(first, k - size), (float *)q->signs.data, size);
-        ((float *)q->scales.data)[i] = quantize_row(FLOAT32, (char *)row, nm_row(&q->codes, i), k, 1);
+        float *scale = (float *)q->scales.data + i;
+        *scale = quantize_row(FLOAT32, (char *)row, nm_row(&q->codes, i), k, 1);
     }
     free(row);
 }

@@ -41,15 +41,16 @@ static ptrdiff_t round_vectors(uint16_t *to, const float *x, ptrdiff_t count) { 
 NM_INLINE void scale_rows(const unpacking *job, const scaling *by, int has_vectors) {
     for (ptrdiff_t i = 0; i < job->rows; i++) {
         char *sums = job->out + i * job->row_stride;
-        scale_row(sums, job->cols, job->is_float, by->rows ? by->rows[i] : 1, by->columns, by->bias);
+        scale_row(sums, job->cols, job->is_float, by->rows ? by->rows[i] : 1, by->columns,
+                  by->bias);
         if (!by->rounded) continue;
         uint16_t *to = (uint16_t *)(by->rounded + i * by->rounded_stride);
         const float *x = (float *)sums;
         if (by->is_bfloat) {
             round_to_bfloats(to, x, job->cols);
         } else {
-            for (ptrdiff_t n = has_vectors ? round_vectors(to, x, job->cols) : 0; n < job->cols; n++)
-                to[n] = nm_to_half(x[n]);
+            ptrdiff_t n = has_vectors ? round_vectors(to, x, job->cols) : 0;
+            for (; n < job->cols; n++) to[n] = nm_to_half(x[n]);
         }
     }
 }
