@@ -2,7 +2,7 @@
 
 It compiles the kernels for aarch64, runs a product under qemu, and gives llvm-mca the instructions
 that ran. So it needs no Arm machine, and knows of no cache miss. It needs Debian's
-gcc-aarch64-linux-gnu and qemu-user-static, and llvm-mca 19 or later (conda-forge's llvm-tools).
+gcc-aarch64-linux-gnu and qemu-user-static, and a recent llvm-mca (conda-forge's llvm-tools).
 """
 
 from __future__ import annotations
@@ -90,6 +90,8 @@ def disassemble(driver: Path) -> tuple[dict[int, str], int]:
 def for_mca(instruction: str) -> str:
     """A trace has no labels. Calls become jumps, because llvm-mca charges 100 cycles for one."""
     instruction = re.sub(r"[0-9a-f]+ <.*", "start", instruction.split("//")[0]).strip()
+    if instruction.startswith(("ldadd", "swp", "cas")):  # malloc's atomics, which it lacks
+        return "nop"
     return "b start" if instruction.split()[0] in ("bl", "blr", "ret") else instruction
 
 
@@ -111,7 +113,7 @@ def inner_loop(addresses: list[int], multiplies: set[int]) -> tuple[int, ...]:
 
 
 def cycles(command: list[str], instructions: list[str], iterations: int) -> float:
-    views = "--all-views=false", "--summary-view", "--skip-unsupported-instructions=lack-sched"
+    views = "--all-views=false", "--summary-view"
     text = "\n".join(["start:", *instructions, ""])
     report = output_of(*command, f"--iterations={iterations}", *views, text=text)
     return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / iterations
@@ -129,7 +131,9 @@ def main() -> None:
     if not (cases := [case for case in CASES if args.only in case.title]):
         parser.error(f"no row contains {args.only!r}")
     command = [args.mca, "--mtriple=aarch64", f"--mcpu={args.cpu}", "--mattr=+dotprod"]
-    print(f"Multiply-adds a cycle on {args.cpu}, modelled. The whole pass reads B and writes C.\n")
+    print(
+        f"Multiply-adds a cycle on {args.cpu}, modelled. The whole pass goes from packed A to C.\n"
+    )
     print("| Kernel | M | Inner loop | Whole pass | Target |\n|---|---|---|---|---|")
     with TemporaryDirectory() as folder:
         driver = build(Path(folder))

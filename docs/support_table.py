@@ -46,6 +46,7 @@ ROWS = {
     "float64, complex, wide integers": product(X.astype(np.float64)),
     "int8, uint8": product(X.astype(np.int8)),
     'W8A8, `compute="int8"`': product(INT8.T, INT8),
+    '`compute="fast"`': product(X.astype(np.float32), compute="fast"),
     "W4A4": product(INT4.T, INT4),
     "W8A16, a scale a channel": product(X, INT8),
     "W4A16 in groups (AWQ, GPTQ)": product(X, GROUPS, out_dtype=np.float16),

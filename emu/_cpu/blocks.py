@@ -85,7 +85,8 @@ def round_blocks(a: Array) -> tuple[Array, Array]:
     (m, k), one = a.shape, np.float32(1)
     with np.errstate(all="ignore"):
         peaks = np.abs(a).max(axis=1, keepdims=True)
-        factors = np.ldexp(one, np.frexp(peaks.clip(2.0**-126, 2.0**126))[1] - 1)
+        exponents = np.frexp(np.maximum(peaks, 2.0**-126))[1] - 1
+        factors = np.ldexp(one, exponents - exponents.clip(-30, 30))
         factors[~np.isfinite(peaks)] = np.nan
         x = np.where(np.isfinite(peaks), a * (one / factors), np.float32(0))
         x = padded(x, m, -(-k // BLOCK) * BLOCK).reshape(m, -1, BLOCK)

@@ -59,8 +59,8 @@ class Executable:
         shape: Shape = weight.shape
         shape = (a.shape[0], shape[0]) if len(shape) == 2 else (*shape[:-2], a.shape[-2], shape[-2])
         dtype = self._wide if self._biased and bias is None else self._final
-        plain = bias is None and dtype is self._wide
-        if self._whole and (plain or len(shape) > 2 or shape[0] * shape[1] <= _CACHED_SUMS):
+        nothing_follows = bias is None and dtype is self._wide
+        if self._whole and (nothing_follows or not self._may_fuse(shape)):
             c = out if out is not None and out.dtype is self._dtype else empty(shape, self._dtype)
             weight.multiply_whole(self, a, c)
             return c if bias is None else scaled(c, None, None, bias, dtype, out)
@@ -80,6 +80,10 @@ class Executable:
         assert total is not None
         return scaled(total, None, None, bias, dtype, out)
 
+    def _may_fuse(self, shape: Shape) -> bool:
+        """Whether the device is asked to scale sums of this shape, add the bias and round them."""
+        return self._fusable and len(shape) == 2 and shape[0] * shape[1] > self._most_unfused
+
     def _product(
         self,
         weight: DeviceWeight,
@@ -93,9 +97,8 @@ class Executable:
         """The product of two parts, scaled as `dtype`. `out` is written to if its type suits."""
         a, _, a_scales, a_offsets = x
         b, _, b_scales, b_offsets = y
-        plain = a_scales is b_scales is bias is None and dtype is self._wide
-        fused = self._fusable and not plain and shape[0] * shape[1] > self._most_unfused
-        if fused and a_offsets is b_offsets is None and len(shape) == 2:
+        nothing_follows = a_scales is b_scales is bias is None and dtype is self._wide
+        if not nothing_follows and a_offsets is b_offsets is None and self._may_fuse(shape):
             if out is None or out.dtype is not dtype:
                 out = empty(shape, dtype)
             if weight.multiply_scaled(self.mode, a, b, (a_scales, b_scales, bias), out):
@@ -105,4 +108,4 @@ class Executable:
         if a_offsets is not None or b_offsets is not None:
             totals = None if a_offsets is None else weight.totals(self.mode, b, a.shape[-1])
             c = shifted(c, a, a_offsets, b_offsets, totals)
-        return c if plain else scaled(c, a_scales, b_scales, bias, dtype, out)
+        return c if nothing_follows else scaled(c, a_scales, b_scales, bias, dtype, out)

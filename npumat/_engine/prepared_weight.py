@@ -80,9 +80,9 @@ class PreparedWeight(DeviceWeight):
             self._keep({})
         return self._each
 
-    def repays_rounding(self, unrounded: Signature, a: Matrix | None) -> bool:
-        if self._repays is None:
-            self._repays = super().repays_rounding(unrounded, None)
+    def repays_rounding(self, signature: Signature, a: Matrix | None) -> bool:
+        if self._repays is None:  # once, so that B is loaded in one form
+            self._repays = super().repays_rounding(signature, None)
         return self._repays
 
     def parts(self, executable: Executable) -> list[OperandPart]:
@@ -181,14 +181,15 @@ def _reader(b: Matrix, route: Route, parts: list[OperandPart]) -> Callable[[], M
     def read(type_name: str) -> Array:
         return restore([swapped(handle.read()) for handle in handles], type_name)
 
-    if route.b in ROUNDING:
-        if isinstance(b, ndarray) and is_float(type_of(b).name) and b.itemsize > 1:
-            dtype = b.dtype
-            if route.b == "groups":
-                return lambda: from_grouped_int8(handles[0].read().rows(-2), dtype)
-            if route.b == "rotate" and scales is not None:
-                return lambda: from_rotated_int8(read("int8"), scales, dtype)
-    elif not isinstance(b, QuantizedRows):
+    if isinstance(b, ndarray) and is_float(type_of(b).name) and b.itemsize > 1:
+        dtype = b.dtype
+        if route.b == "groups":
+            return lambda: from_grouped_int8(handles[0].read().rows(-2), dtype)
+        if route.b == "rotate" and scales is not None:
+            return lambda: from_rotated_int8(read("int8"), scales, dtype)
+    if route.b in ROUNDING:  # another route may need B's own codes
+        return partial(_same, snapshot(b))
+    if not isinstance(b, QuantizedRows):
         type_name = type_of(b).name
         if type_name not in ("int64", "uint64") or route.mode.b == "int64":  # float64 rounds them
             return partial(read, type_name)

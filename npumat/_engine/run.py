@@ -135,4 +135,6 @@ def _outline(
     parts, target = (b_parts, mode.b) if names == "ab" else (a_parts, mode.a)
     terms = sum(start == 0 for _, start, *_ in b_parts)
     text = describe(signature.request, executable.route, terms, names)
+    if signature.unrounded and not weight.repays_rounding(signature, a):
+        text += '; this call alone is too small for compute="fast" to pay'
     return text, sum(nbytes(matrix, target) for matrix, *_ in parts)

@@ -26,7 +26,7 @@ def attempt(
 
     AbsentError means that `weight` is a batch, which that route takes only a matrix at a time.
     """
-    if signature.unrounded and not weight.repays_rounding(signature.unrounded, a):
+    if signature.unrounded and not weight.repays_rounding(signature, a):
         signature = signature.unrounded
     executables = weight.plans.get(signature) or _executables(weight, signature)
     if signature.autotune and a is not None:

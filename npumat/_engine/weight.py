@@ -20,13 +20,14 @@ from npumat._kernels.elementwise import are_moderate
 from npumat._lowering.batches import broadcast, matrices
 from npumat._lowering.operand_types import Matrix, as_public, swapped
 from npumat._lowering.parts import OperandPart
+from npumat._lowering.routes import ROUNDING
 from npumat.backend import Backend, Mode
 
 #: A larger batch of large matrices is converted one at a time, to bound the scratch memory.
 _LARGEST_CONVERTED_BATCH, _LARGE_MATRIX = 2**24, 2**17
-#: A B that could be read in place is rounded only if N and K are at least this, and for a single
-#: call only if this many rows share the cost.
-_LEAST_ROUNDED_SIZE, _LEAST_ROUNDING_ROWS = 32, 32
+#: When compute="fast" pays for a B that could be read in place: the least N and K, and the least
+#: rows of a single call. Quantising B costs more than repacking its codes, and gains less.
+_TO_REPACK, _TO_QUANTIZE = (32, 32), (128, 1024)
 
 #: Those of the rows and of the columns, and the bias.
 Scales: TypeAlias = "tuple[Array | None, Array | None, Array | None]"
@@ -54,14 +55,16 @@ class DeviceWeight:
         """Those of a batch, in C order."""
         return (DeviceWeight(self.connection, b) for b in matrices(self.source()))
 
-    def repays_rounding(self, unrounded: Signature, a: Matrix | None) -> bool:
+    def repays_rounding(self, signature: Signature, a: Matrix | None) -> bool:
         """Whether compute="fast" should round anything. `a` is None if there will be many calls."""
-        connection, (n, k) = self.connection, self.shape[-2:]
+        connection, (n, k), request = self.connection, self.shape[-2:], signature.request
         if not connection.backend.reads_in_place:
             return True
-        small = min(n, k) < _LEAST_ROUNDED_SIZE or (len(self.shape) > 2 and n * k < _LARGE_MATRIX)
-        few = a is not None and a.shape[-2] < _LEAST_ROUNDING_ROWS
-        return not ((small or few) and connection.has_route(unrounded.request))
+        size, rows = _TO_QUANTIZE if connection.routes(request)[0].b in ROUNDING else _TO_REPACK
+        repays = min(n, k) >= size and (a is None or a.shape[-2] >= rows)
+        if a is not None or len(self.shape) > 2:
+            repays = repays and n * k >= _LARGE_MATRIX
+        return repays or not connection.has_route(request._replace(fast=False))
 
     def parts(self, executable: Executable) -> list[OperandPart]:
         """B as `multiply` takes it."""

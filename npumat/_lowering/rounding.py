@@ -20,27 +20,33 @@ from npumat.backend import QuantizedRows
 #: The values that share a scale, in a weight that is quantised for a mode that rounds.
 GROUP = 64
 _FLOAT32 = np.dtype(np.float32)
+_LARGEST = float_limits("float32").largest
 _LEAST_PEAK = 2.0**-110  # below this, an int8 scale would be a coarse subnormal
 
 
 def to_float32(x: Array, name: str) -> Array:
-    """`x` rounded to float32, unless a row is out of its range."""
-    narrow = convert(x, _FLOAT32)
-    if x.dtype == np.float64:
-        peaks = np.abs(x).max(axis=-1, initial=0)
-        lost = np.isinf(convert(peaks, _FLOAT32)) & np.isfinite(peaks)
-        if lost.any() or np.any((peaks > 0) & (peaks < _LEAST_PEAK)):
-            raise ValueError(
-                f'{name} has values too {"large" if lost.any() else "small"} for compute="fast", '
-                f"which works in float32; scale it {'down' if lost.any() else 'up'}"
-            )
-    return narrow
+    _check_range(x, name)
+    return convert(x, _FLOAT32)
+
+
+def _check_range(x: Array, name: str) -> None:
+    """Refuse float64 whose largest finite value float32 would lose."""
+    if x.dtype != np.float64:
+        return
+    peak = np.abs(x).max(initial=0, where=np.isfinite(x))
+    if peak > _LARGEST or 0 < peak < _LEAST_PEAK:
+        fault, remedy = ("large", "down") if peak > 1 else ("small", "up")
+        raise ValueError(
+            f'{name} has values too {fault} for compute="fast", which works in float32; '
+            f"scale it {remedy}"
+        )
 
 
 def _float_rows(x: Matrix, name: str) -> Iterator[tuple[tuple[Any, ...], Array]]:
     """Indices over the rows of `x`, each with those rows as a matrix that the kernels read."""
     if isinstance(x, np.ndarray):
-        return float_matrices(x, lambda part: to_float32(part, name), for_c=True)
+        _check_range(x, name)
+        return float_matrices(x, lambda part: convert(part, _FLOAT32), for_c=True)
     blocks = row_blocks(x.shape, KERNEL_ELEMENTS)
     return ((block, as_matrix(decode_rows(x.select(block)))) for block in blocks)
 
@@ -107,5 +113,5 @@ def normalized(x: Matrix, dtype: DType, name: str) -> tuple[Array, Array]:
 
 def _store(values: Array, out: Array) -> None:
     """The rounding errors must not take a value past the end of its type."""
-    largest = min(float_limits(name_of(out.dtype)).largest, float(np.finfo(np.float32).max))
+    largest = min(float_limits(name_of(out.dtype)).largest, _LARGEST)
     convert(values.clip(-largest, largest), out.dtype, out)

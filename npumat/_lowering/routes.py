@@ -20,6 +20,8 @@ _STRATEGY_TYPES = {"tensor_core": (*HALVES, "int8"), "residue_first": HALVES}
 _SHORTEST_GOOD_RUN = 16
 #: A mode that rounds A takes groups of B that are multiples of this.
 _BLOCK = 32
+#: The `_effort` of converting every value of an operand.
+_CONVERSION = 4
 
 #: How an operand becomes what a mode takes:
 #: same      it is that already
@@ -191,24 +193,26 @@ def _rank(request: Request, route: Route) -> int:
     """For compute="fast": the kinds of route, the quickest first."""
     if not request.fast:
         return 0
-    kinds = (
-        route.a in AS_CODES and route.b in AS_CODES and route.mode.c == "int32" and not route.run,
-        "fast" in route.mode.strategies,
-        route.b == "same" and request.b.quantized,  # it stays at its packed size
-        route.b == "rotate",
-        route.a not in ROUNDING and route.b not in ROUNDING and "terms" not in (route.a, route.b),
-        route.mode.c not in HALVES,
-        True,
-    )
-    return kinds.index(True)
+    steps, mode = {route.a, route.b}, route.mode
+    if steps.issubset(AS_CODES) and mode.c == "int32" and not route.run:
+        return 0  # one exact product of the codes that both already have
+    if "fast" in mode.strategies:
+        return 1
+    if route.b == "same" and request.b.quantized:
+        return 2  # B stays at its packed size
+    if route.b == "rotate":
+        return 3
+    if steps.isdisjoint((*ROUNDING, "terms")):
+        return 4  # floats that need no rounding
+    return 6 if mode.c in HALVES else 5
 
 
 def _cost(request: Request, route: Route) -> tuple[int, int]:
     """Keep the weight as it is if possible, then the activations. Ties go by the modes' order."""
     b = _effort(request.b, route.b, route.mode.b, route.run)
     a = _effort(request.a, route.a, route.mode.a, route.run)
-    if request.fast and route.mode.a == "float32":  # matrix units want 16 bits
-        a += 5
+    if request.fast and route.mode.a == "float32":  # slower than rounding A for a matrix unit
+        a = _CONVERSION + 1
     # Splitting into terms can be refused, and for activations that shows only in the call.
     return b, a + (route.a == "terms")
 
@@ -219,7 +223,7 @@ def _effort(operand: OperandType, step: Step, target: str, run: int) -> int:
     if step in AS_CODES and target in ("int8", "int4"):
         splitting = 0 if not run else 2 if run >= _SHORTEST_GOOD_RUN else 5
         return (target != operand.element) + splitting
-    return 4
+    return _CONVERSION
 
 
 def describe(request: Request, route: Route, terms: int, names: str) -> str:

@@ -85,8 +85,7 @@ class NpuWeight(Weight):
     ) -> bool:
         if out.itemsize == 4:
             return self._multiply(None, a, out, (rows, columns, bias))
-        sums = np.empty(out.shape, np.float32)
-        return self._multiply(None, a, sums, (rows, columns, bias, out, out.dtype != np.float16))
+        return self._multiply(None, a, np.empty(out.shape, np.float32), (rows, columns, bias), out)
 
     def read(self) -> Array:
         b, shape = np.empty(self._shape, self._dtype), self._open().tiling.block
@@ -150,15 +149,23 @@ class NpuWeight(Weight):
         return product
 
     def _multiply(
-        self, products: Sequence[Rows] | None, a: Array, out: Array, scales: Scales
+        self,
+        products: Sequence[Rows] | None,
+        a: Array,
+        out: Array,
+        scales: Scales,
+        rounded: Array | None = None,
     ) -> bool:
+        """`rounded` gets `out` in a 16-bit type."""
+        if rounded is not None:
+            scales = (*scales, rounded, rounded.dtype != np.float16)
         try:
             non_finite = self._run(products, a, out, scales)
             if non_finite is not None and (non_finite or self._non_finite):
                 rerun = partial(self._run, products, out=out, scales=scales)
                 restore(products or self._pairs(a), a, self._non_finite, out, rerun)
-                if len(scales) > 3:
-                    convert(out, scales[3].dtype, scales[3])
+                if rounded is not None:
+                    convert(out, rounded.dtype, rounded)
         except BaseException as error:
             drop_traceback_views(error)
             self._cache.forget_bindings()

@@ -12,6 +12,7 @@ from tests.conformance.table import refusable
 from tests.operands import LAYOUTS, laid_out, random, with_outliers
 
 rig = pytest.mark.rig
+N = 135  # with fewer than 128 columns, emu would not round a float weight
 QUANTISED = {
     "int4 in 32s": {"format": "int4", "group_size": 32},
     "int4 in 128s with zero points": {"format": "int4", "group_size": 128, "symmetric": False},
@@ -51,7 +52,7 @@ def fast(device):
 @rig
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_it_adds_at_most_two_percent_with_outliers(fast, kind):
-    a, b = with_outliers((33, 1000)), weight(kind, 1000, 40)
+    a, b = with_outliers((33, 1000)), weight(kind, 1000, N)
     with nm.prepare(b, **fast) as layer:
         assert error(layer(a), a, b) < 0.02
         assert error(np.concatenate([layer(row[None]) for row in a[:4]]), a[:4], b) < 0.02
@@ -61,7 +62,7 @@ def test_it_adds_at_most_two_percent_with_outliers(fast, kind):
 @rig
 @pytest.mark.parametrize("k", [1, 2, 3, 31, 33, 255, 257, 511, 576, 4096, 11008])
 def test_any_k(fast, k):
-    a, b = with_outliers((8, k)), weight("float16", k, 32)
+    a, b = with_outliers((8, k)), weight("float16", k, N)
     with nm.prepare(b, **fast) as layer:
         assert error(layer(a), a, b) < 0.02
 
@@ -74,7 +75,7 @@ def test_a_k_whose_integer_sums_could_overflow(fast):
 
 
 def test_rows_with_a_mean_and_rows_of_any_size(fast):
-    a, b = random((6, 512), "float32") + 3, weight("float32", 512, 64)
+    a, b = random((6, 512), "float32") + 3, weight("float32", 512, N)
     a *= np.float32([0, 1e-25, 1e-6, 1, 1e6, 1e25])[:, None]
     with nm.prepare(b, **fast) as layer:
         found = layer(a)
@@ -86,7 +87,7 @@ def test_rows_with_a_mean_and_rows_of_any_size(fast):
 @pytest.mark.parametrize("kind", ["float16", "int4 in 32s", "mxfp4"])
 @pytest.mark.parametrize("out_dtype", ["float32", "float16"])
 def test_a_row_with_nan_or_inf_spoils_no_other(fast, kind, out_dtype):
-    a, b = with_outliers((19, 300)), weight(kind, 300, 40)
+    a, b = with_outliers((19, 300)), weight(kind, 300, N)
     with nm.prepare(b, out_dtype=out_dtype, **fast) as layer:
         clean = layer(a)
         a[1, 7], a[4, 299], a[17, 0] = np.nan, np.inf, -np.inf
@@ -97,7 +98,7 @@ def test_a_row_with_nan_or_inf_spoils_no_other(fast, kind, out_dtype):
 
 
 def test_nor_does_a_column(fast):
-    a, b = with_outliers((3, 300)), weight("float16", 300, 40)
+    a, b = with_outliers((3, 300)), weight("float16", 300, N)
     b[5, 2], b[299, 39] = np.nan, np.inf
     with nm.prepare(b, **fast) as layer:
         assert np.flatnonzero(~np.isfinite(layer(a)).any(axis=0)).tolist() == [2, 39]
@@ -106,17 +107,18 @@ def test_nor_does_a_column(fast):
 
 @pytest.mark.parametrize("kind", ["float16", "bfloat16", "float64", "int16", "int8 by channel"])
 def test_any_type_of_activations(fast, kind):
-    a, b = weight(kind, 200, 34).T, weight("float16", 200, 40)
-    found = nm.matmul(a, b, **fast)
+    a, b = weight(kind, 200, 34).T, weight("float16", 200, N)
+    with nm.prepare(b, **fast) as layer:
+        found = layer(a)
     assert found.dtype == nm.matmul(a, b, device="emu").dtype
     assert_product(found, a, b, compute="fast")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout(fast, layout):
-    a, b = with_outliers((33, 100)), weight("float32", 100, 40)
-    found = nm.matmul(laid_out(a, layout), laid_out(b, layout), **fast)
-    assert_product(found, a, b, compute="fast")
+    a, b = with_outliers((33, 130)), weight("float32", 130, N)
+    with nm.prepare(laid_out(b, layout), **fast) as layer:
+        assert_product(layer(laid_out(a, layout)), a, b, compute="fast")
 
 
 @pytest.mark.parametrize(
@@ -133,9 +135,9 @@ def test_vectors_batches_and_nothing(fast, shapes):
 
 @rig
 @pytest.mark.parametrize("out_dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("m", [1, 37, 230])
+@pytest.mark.parametrize("m", [1, 130])
 def test_the_bias_is_added_before_the_one_rounding(fast, out_dtype, m):
-    a, b, bias = with_outliers((m, 96)), weight("float32", 96, 75), random((75,), "float32", 2)
+    a, b, bias = with_outliers((m, 130)), weight("float32", 130, N), random((N,), "float32", 2)
     with nm.prepare(b, **fast) as plain, nm.prepare(b, bias=bias, out_dtype=out_dtype, **fast) as x:
         expected = (plain(a) + bias).astype(by_name(out_dtype))
         assert np.array_equal(x(a), expected)
@@ -143,7 +145,7 @@ def test_the_bias_is_added_before_the_one_rounding(fast, out_dtype, m):
 
 
 def test_integer_products_stay_exact(device):
-    a, b = random((40, 70), "int8"), random((70, 40), "int8", 1)
+    a, b = random((40, 130), "int8"), random((130, N), "int8", 1)
     with refusable(device, "int8"), nm.prepare(b, compute="fast", device=device) as layer:
         layer(a.astype(np.float32))
         for found in (layer(a), nm.matmul(a, b, compute="fast", device=device)):
@@ -153,7 +155,7 @@ def test_integer_products_stay_exact(device):
 
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_a_pickle_gives_the_same_results(fast, kind):
-    a, b = with_outliers((3, 300)), weight(kind, 300, 40)
+    a, b = with_outliers((3, 300)), weight(kind, 300, N)
     with nm.prepare(b, **fast) as layer:
         state = pickle.loads(pickle.dumps(layer.__getstate__()))
         if kind in QUANTISED or "int" in kind:
@@ -165,14 +167,14 @@ def test_a_pickle_gives_the_same_results(fast, kind):
 
 @pytest.mark.parametrize("kind", ["float16", "int4 in 32s"])
 def test_grouped(fast, kind):
-    x, experts = with_outliers((70, 96)), np.arange(70) % 2 * 2
-    w = weight(kind, 3, 96, 40)
+    x, experts = with_outliers((70, 130)), np.arange(70) % 2 * 2
+    w = weight(kind, 3, 130, N)
     expected = np.einsum("mk,mkn->mn", x, values(w)[experts])
     w = w.swapaxes(1, 2) if isinstance(w, np.ndarray) else w.T
     with nm.prepare_grouped(w, **fast) as layer:
         for found in (layer(x, experts), nm.grouped_matmul(x, w, experts, **fast)):
             assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
-    grad = random((70, 40), "float32", 3)
+    grad = random((70, N), "float32", 3)
     gradients = nm.grouped_matmul_backward(x, w, grad, experts, **fast)
     exact = nm.grouped_matmul_backward(x, w, grad, experts, device="emu")
     for found, expected in zip(gradients, exact, strict=True):
@@ -181,6 +183,6 @@ def test_grouped(fast, kind):
 
 @pytest.mark.parametrize("kind", ["float16", "int4 in 32s"])
 def test_autotune(fast, kind):
-    a, b = with_outliers((33, 96)), weight(kind, 96, 40)
+    a, b = with_outliers((33, 130)), weight(kind, 130, N)
     with nm.prepare(b, strategy="autotune", **fast) as layer:
         assert error(layer(a), a, b) < 0.02

@@ -85,6 +85,13 @@ def test_rows_at_the_ends_of_float32(isa):
     assert (errors <= 0.02 * np.linalg.norm(expected, axis=1)).all()
 
 
+@pytest.mark.parametrize("size", [1e-3, 1e-20])
+def test_a_small_row_does_not_overflow_on_large_weights(isa, size):
+    b = quantized("int8", 2, 512, 64, "float32", zeros=False)
+    b.data[:], b.scales[:] = 100, 1e34
+    np.testing.assert_allclose(fast_product(np.full((1, 512), size, "f4"), b), 512e36 * size, 1e-3)
+
+
 def test_the_first_and_last_mx_scales(isa):
     b = quantized("mxfp4_e2m1", 3, 32)
     b.data[:], b.scales[:, 0] = 0x22, (0, 254, 255)

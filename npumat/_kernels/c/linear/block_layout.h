@@ -60,12 +60,13 @@ INLINE void unpack_block(int format, const char *from, vu out[BLOCK_DOTS]) {
     }
 }
 
-/* The power of two that a row is divided by, so that no block's scale leaves float32's range.
- * It is NaN if the row is not finite. */
+/* The power of two that brings a row's peak to between 2^-30 and 2^31, so that no block's scale
+ * leaves float32's range. It is 1 for an ordinary row, and NaN if the row is not finite. */
 INLINE float row_factor(const float *x, ptrdiff_t count) {
     int32_t peak = peak_bits(FLOAT32, (const char *)x, count);
     if (peak >= INFINITE) return __builtin_nanf("");
-    return nm_float(NM_MIN(NM_MAX(peak & INFINITE, 1 << 23), 253 << 23));
+    int exponent = NM_MAX(peak >> 23, 1) - 127;
+    return nm_float((127 + exponent - NM_MIN(NM_MAX(exponent, -30), 30)) << 23);
 }
 
 /* Row `i` of a block, from BLOCK values times `shrink`. */
