@@ -10,14 +10,16 @@ if _TYPE_CHECKING:
     from npumat._devices.device import Device
     from npumat._devices.registry import device, devices
     from npumat._ops.cross import cross
+    from npumat._ops.defaults import defaults
     from npumat._ops.grouped import (
         PreparedGrouped,
         grouped_matmul,
         grouped_matmul_backward,
         prepare_grouped,
     )
-    from npumat._ops.matmul import Plan, explain, matmul
+    from npumat._ops.matmul import explain, matmul
     from npumat._ops.matrix_diag import matrix_diag
+    from npumat._ops.plans import Plan
     from npumat._ops.prepared import Prepared, prepare
     from npumat._quant import AffineArray, MXArray, quantize
     from npumat.backend import Backend
@@ -37,6 +39,7 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "cross",
+    "defaults",
     "device",
     "devices",
     "explain",
@@ -62,7 +65,9 @@ _MODULES = {
         "grouped_matmul_backward",
         "prepare_grouped",
     ),
-    "_ops.matmul": ("Plan", "explain", "matmul"),
+    "_ops.defaults": ("defaults",),
+    "_ops.matmul": ("explain", "matmul"),
+    "_ops.plans": ("Plan",),
     "_ops.matrix_diag": ("matrix_diag",),
     "_ops.prepared": ("Prepared", "prepare"),
     "_quant": ("AffineArray", "MXArray", "quantize"),

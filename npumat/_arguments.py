@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from numpy import ndarray  # np.ndarray is slow to look up
 
 from npumat._arrays import SMALL_BYTES, as_array, check_size
 from npumat._dtypes import Array, DType, as_dtype, by_name, integer_range, name_of
+from npumat._kernels.activation import ACTIVATIONS
 from npumat._lowering.batches import Shape
 from npumat._lowering.epilogue import NO_EPILOGUE, BiasType, Epilogue, addend_type, limits
 from npumat._lowering.operand_types import SCATTERED, Matrix, OperandType, plain_type, type_of
@@ -19,7 +22,10 @@ from npumat._lowering.routes import check_strategy
 from npumat._quant import QuantizedArray, decode_rows, unpack_codes
 
 #: The keywords that `matmul`, `prepare` and `explain` share, as `options` takes them.
-KEYWORDS = ("bias", "out_dtype", "compute", "strategy", "out_scale", "out_zero_point")
+KEYWORDS = ("bias", "out_dtype", "compute", "strategy", "out_scale", "out_zero_point", "activation")
+
+#: As `npumat.defaults` has set it.
+default_compute: ContextVar[str | None] = ContextVar("npumat compute", default=None)
 
 #: The dtypes that have passed `as_array` unchanged.
 _SEEN: dict[DType, OperandType] = {}
@@ -35,6 +41,9 @@ class OptionTypes(NamedTuple):
     #: The shapes of these two.
     out_scale: Shape | None = None
     out_zero_point: Shape | None = None
+    activation: str | None = None
+    #: Whether B is prepared with grow="rows".
+    grows_rows: bool = False
 
 
 @dataclass(slots=True)
@@ -46,8 +55,8 @@ class Options:
 
     def keywords(self) -> dict[str, Any]:
         """What `options` makes these from."""
-        (_, name, compute, strategy, *_), (bias, scale, zero_point) = self.types, self.epilogue
-        values = (bias, name and by_name(name), compute, strategy, scale, zero_point)
+        (_, name, compute, strategy, *_), (bias, *rest) = self.types, self.epilogue
+        values = (bias, name and by_name(name), compute, strategy, *rest)
         return dict(zip(KEYWORDS, values, strict=True))
 
 
@@ -58,17 +67,25 @@ _bias_type, _option_types = lru_cache(BiasType), lru_cache(OptionTypes)
 
 
 def options(
-    bias: Any, out_dtype: Any, compute: Any, strategy: Any, out_scale: Any, out_zero_point: Any
+    bias: Any,
+    out_dtype: Any,
+    compute: Any,
+    strategy: Any,
+    out_scale: Any = None,
+    out_zero_point: Any = None,
+    activation: Any = None,
 ) -> Options:
     """Checked options. Arrays are copied."""
+    compute = default_compute.get() if compute is None else compute_name(compute)
     if out_zero_point is not None and out_scale is None:
         raise ValueError("out_zero_point needs out_scale")
     if strategy is not _AUTO:
         check_strategy(strategy)
-    elif bias is None and out_dtype is None and compute is None and out_scale is None:
+    elif bias is out_dtype is compute is out_scale is activation is None:
         return _DEFAULTS
-    if compute is not None and not (isinstance(compute, str) and compute in COMPUTE):
-        raise ValueError(f'compute must be None, "fast", "float16" or "int8", not {compute!r}')
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        known = ", ".join(f'"{name}"' for name in ACTIVATIONS)
+        raise ValueError(f"activation must be None or one of {known}, not {activation!r}")
     bias_type = scale_shape = zero_shape = None
     if bias is not None:
         bias = as_array(bias, "bias")
@@ -83,11 +100,24 @@ def options(
     if out_zero_point is not None:
         out_zero_point = _zero_point(as_array(out_zero_point, "out_zero_point"))
         zero_shape = out_zero_point.shape
-    types = _option_types(bias_type, out_dtype, compute, strategy, scale_shape, zero_shape)
-    epilogue = (
-        NO_EPILOGUE if bias is out_scale is None else Epilogue(bias, out_scale, out_zero_point)
+    types = _option_types(
+        bias_type, out_dtype, compute, strategy, scale_shape, zero_shape, activation
     )
+    epilogue = NO_EPILOGUE
+    if not (bias is out_scale is activation is None):
+        epilogue = Epilogue(bias, out_scale, out_zero_point, activation)
     return Options(types, epilogue, out_dtype is not None and wants_integers(types, out_dtype))
+
+
+def compute_name(compute: Any) -> str | None:
+    """The checked `compute=`, which may have come as a NumPy type."""
+    name = compute
+    if isinstance(compute, (type, np.dtype)):
+        with suppress(TypeError):
+            name = name_of(np.dtype(compute))
+    if name is None or (isinstance(name, str) and name in COMPUTE):
+        return name
+    raise ValueError(f'compute must be None, "fast", "float16" or "int8", not {compute!r}')
 
 
 def _out_scale(given: Array) -> Array:

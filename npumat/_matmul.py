@@ -1,5 +1,5 @@
 """Pickles of format 1 may name `Plan` in this module."""
 
-from npumat._ops.matmul import Plan
+from npumat._ops.plans import Plan
 
 __all__ = ["Plan"]

@@ -68,7 +68,8 @@ def npumat_device(request: pytest.FixtureRequest) -> Iterator[Device]:
 
 
 def _resolved(name: str) -> str:
-    from npumat._devices.registry import device, parse
+    from npumat._devices.names import parse
+    from npumat._devices.registry import device
 
     choice = parse(name)
     return str(choice[0] if len(choice) == 1 else device(name))

@@ -19,7 +19,7 @@ from npumat._errors import UnsupportedError
 if TYPE_CHECKING:
     from npumat._dtypes import Array
 
-__all__ = ["Backend", "Experts", "Mode", "QuantizedRows", "Weight"]
+__all__ = ["Backend", "Cpu", "Experts", "Mode", "QuantizedRows", "Weight"]
 
 
 class Mode(NamedTuple):
@@ -85,6 +85,17 @@ class QuantizedRows(NamedTuple):
         )
 
 
+class Cpu(NamedTuple):
+    """The CPU of a board, as estimates model it. The defaults are an RK3588's."""
+
+    #: Cycles a second on all its big cores together, counted as those of a Cortex-A76.
+    cycles: float = 9.2e9
+    #: Bytes a second that they read from RAM.
+    bandwidth: float = 25e9
+    #: Whether they have int8 dot products.
+    dot_products: bool = True
+
+
 class Weight(ABC):
     """A matrix B, or a batch of them, resident on a device."""
 
@@ -92,6 +103,10 @@ class Weight(ABC):
     nbytes: int
     #: The types of `out` that `multiply_scaled` takes. It rounds once to float16 or bfloat16.
     scaled_types: Sequence[str] = ("float32",)
+    #: Those that `multiply_scaled` applies after the bias, if it gets one as a further argument.
+    activations: Sequence[str] = ()
+    #: The columns of a `window` start at a multiple of this.
+    column_step: int = 1
 
     @abstractmethod
     def multiply(self, a: Any, out: Array) -> None:
@@ -110,6 +125,21 @@ class Weight(ABC):
     @abstractmethod
     def read(self) -> Any:
         """B as it was handed to `load`, valid after `close`. Nobody need keep a host copy."""
+
+    def window(self, rows: int, columns: slice) -> Weight:
+        """B[..., :rows, columns] in the same memory, for one product. It is never closed.
+
+        Rows are left out only of a weight from `load_writable` that is not quantised. They are
+        finite, so they may be multiplied by zeros.
+        """
+        raise NotImplementedError
+
+    def write(self, b: Any, row: int, column: int) -> None:
+        """Overwrite part of a weight from `load_writable`, whose top left corner is given.
+
+        It must not fail, so what could is left to the next product. A quantised `b` has all of K.
+        """
+        raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
         """Free it. Called at most once, and before the backend's own `close`."""
@@ -143,6 +173,11 @@ class Backend(ABC):
     #: Whether `load` without `keep` costs nothing. If so, a product with very few columns is
     #: handed over as its transpose, so that the large operand is B.
     reads_in_place: bool = False
+    #: Whether it has `load_writable`, and each weight that it keeps has `window`. If not, a weight
+    #: that grows is loaded in pieces.
+    writes_in_place: bool = False
+    #: The CPU of its board, for the estimates of every device that it is compared with.
+    cpu: Cpu | None = None
     #: The (M, K, N) of the products that check a mode at first use: enough to reach each kernel.
     check_shapes: Sequence[tuple[int, int, int]] = ((3, 64, 24),)
 
@@ -175,6 +210,19 @@ class Backend(ABC):
         """As `load`, for `b` [..., K, N]; or None to have its matrices loaded one by one.
 
         The weight's `multiply` gets `a` [..., M, K] and `out` [..., M, N], with b's leading axes.
+        """
+        return None
+
+    def load_writable(self, mode: Mode, b: Any) -> Weight | None:
+        """As `load` or `load_batch` with `keep`, for a weight whose `write` may get any values."""
+        raise NotImplementedError
+
+    def estimate(
+        self, mode: Mode, shape: tuple[int, int, int, int], keep: bool, cpu: Cpu
+    ) -> float | None:
+        """The seconds that (count, M, K, N) products should take in one call, or None if unknown.
+
+        Without `keep`, that includes loading B. It serves `device="a|b"`, and touches no device.
         """
         return None
 

@@ -13,11 +13,15 @@ import numpy as np
 
 import npumat
 from npumat import _arguments as arguments
-from npumat._dtypes import Array
-from npumat._engine.plan import check_columns, plan
+from npumat._devices.names import default_device
+from npumat._dtypes import Array, DType, by_name
+from npumat._engine.plan import Call, check_columns, plan
+from npumat._engine.top_k import check_top_k
 from npumat._ffi.handles import Closing
 from npumat._lowering.batches import reshape_rows, take
 from npumat._lowering.operand_types import Matrix, as_public, snapshot
+from npumat._lowering.selection import merged
+from npumat._ops.numpy_calls import Layer, into
 
 try:
     import distributed
@@ -44,11 +48,12 @@ def prepare(
     split: str = "columns",
     bias: Any = None,
     out_dtype: Any = None,
-    compute: str | None = None,
+    compute: Any = None,
     strategy: str = "auto",
     device: Any = None,
     out_scale: Any = None,
     out_zero_point: Any = None,
+    activation: str | None = None,
 ) -> Distributed:
     """Prepare `b` [K,N] on the workers of `client` (by default the current one).
 
@@ -58,23 +63,24 @@ def prepare(
     """
     if split not in ("columns", "rows"):
         raise ValueError(f'split must be "columns" or "rows", not {split!r}')
-    options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
+    options = arguments.options(
+        bias, out_dtype, compute, strategy, out_scale, out_zero_point, activation
+    )
+    device = default_device.get() if device is None else device
     return Distributed(b, client or distributed.default_client(), split, options, device)
 
 
-class Distributed(Closing):
+class Distributed(Closing, Layer):
     """A weight on a cluster: `layer(a)` or `a @ layer`.
 
     The client keeps a copy of b, from which a lost worker's share is prepared on another.
     """
 
-    __array_ufunc__ = None
-
     def __init__(
         self, b: Any, client: Any, split: str, options: arguments.Options, device: Any
     ) -> None:
         self._integers, bias = options.integers, options.types.bias
-        matrix, self._given, self.shape = arguments.operand(b, "b", True, self._integers)
+        matrix, self._given, self._shape = arguments.operand(b, "b", True, self._integers)
         if len(self.shape) != 2:
             raise ValueError(f"b must be a matrix, not of shape {self.shape}")
         if bias is not None and len(bias.shape) > 1:
@@ -90,10 +96,18 @@ class Distributed(Closing):
         self._names = [f"{token}-{columns.start}" for columns in self._columns]
         self._holders: list[str | None] = [None] * len(self._columns)
         try:
-            self._run([])
+            self._run(_multiply, [])
         except BaseException:
             self.close()
             raise
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return by_name("float32" if self._given.quantized else self._given.name)
 
     @property
     def workers(self) -> list[str]:
@@ -101,20 +115,40 @@ class Distributed(Closing):
         return [holder for holder in self._holders if holder]
 
     def __call__(self, a: Any) -> Array:
-        a, a_type, a_shape = arguments.operand(a, "a", False, self._integers)
-        call = plan(self._given, self.shape, self._options.types, a_type, a_shape, None)
-        m = math.prod(a_shape[:-1])
-        rows = reshape_rows(a, (m,))
+        rows, call = self._check(a)
+        m = rows.shape[0]
         jobs = list(self._jobs(m))
-        results = self._run([(part, as_public(take(rows, block))) for part, block in jobs])
+        tasks = [(part, as_public(take(rows, block))) for part, block in jobs]
         out = np.empty((m, self.shape[1]), call.signature.dtype)
-        for (part, block), result in zip(jobs, results, strict=True):
+        for (part, block), result in zip(jobs, self._run(_multiply, tasks), strict=True):
             out[block, self._columns[part]] = result
         out = out.reshape(call.shape)
         return out if out.ndim else out[()]  # type: ignore[return-value, unused-ignore]
 
-    def __rmatmul__(self, a: Any) -> Array:
-        return self(a)
+    def topk(self, a: Any, k: int) -> tuple[Array, Array]:
+        """As `Prepared.topk`. Each worker sends only its best k."""
+        rows, call = self._check(a)
+        k, jobs = check_top_k(k, self.shape, call), list(self._jobs(rows.shape[0]))
+        tasks = [(part, (as_public(take(rows, block)), k)) for part, block in jobs]
+        by_block: dict[int, tuple[list[Array], list[Array]]] = {}
+        for (part, block), (scores, indices) in zip(jobs, self._run(_top_k, tasks), strict=True):
+            found = by_block.setdefault(block.start, ([], []))
+            found[0].append(scores)
+            found[1].append(indices + self._columns[part].start)
+        best = zip(*(merged(*found, k) for found in by_block.values()), strict=True)
+        scores, indices = (np.concatenate(x).reshape(*call.shape[:-1], k) for x in best)
+        return scores, indices
+
+    def _check(self, a: Any) -> tuple[Matrix, Call]:
+        """`a` as a matrix, and the plan."""
+        a, a_type, a_shape = arguments.operand(a, "a", False, self._integers)
+        call = plan(self._given, self.shape, self._options.types, a_type, a_shape, None)
+        return reshape_rows(a, (math.prod(a_shape[:-1]),)), call
+
+    def _matmul(self, a: Any, out: Array | None, keywords: dict[str, Any]) -> Array:
+        if keywords:
+            raise TypeError(f"a weight on a cluster takes {', '.join(keywords)} when prepared")
+        return into(out, self(a))
 
     def close(self) -> None:
         """Free the parts on the workers. Harmless when repeated."""
@@ -133,15 +167,15 @@ class Distributed(Closing):
             return ((i % parts, rows) for i, rows in enumerate(_shares(m, max(blocks, parts))))
         return ((part, rows) for rows in _shares(m, blocks) for part in range(parts))
 
-    def _run(self, jobs: list[tuple[int, Any]]) -> list[Array]:
-        """Each job's product. One whose worker is lost runs again where its part goes next."""
-        results: dict[int, Array] = {}
+    def _run(self, function: Any, jobs: list[tuple[int, Any]]) -> list[Any]:
+        """Each job's result. One whose worker is lost runs again where its part goes next."""
+        results: dict[int, Any] = {}
         for _ in range(_MOST_ATTEMPTS):
             with self._lock:
                 holders = self._place()
             left = [i for i, (part, _) in enumerate(jobs) if i not in results and holders[part]]
             tasks = [(holders[jobs[i][0]], self._names[jobs[i][0]], jobs[i][1]) for i in left]
-            for i, result in zip(left, self._gather(_multiply, tasks), strict=True):
+            for i, result in zip(left, self._gather(function, tasks), strict=True):
                 if result is None:
                     self._holders[jobs[i][0]] = None
                 else:
@@ -234,6 +268,12 @@ def _multiply(task: _Opaque) -> Array | None:
     name, a = task.contents
     layer = _parts.get(name)  # a worker that restarted at the same address has none
     return None if layer is None else layer(a)
+
+
+def _top_k(task: _Opaque) -> tuple[Array, Array] | None:
+    name, (a, k) = task.contents
+    layer = _parts.get(name)
+    return None if layer is None else layer.topk(a, min(k, layer.shape[1]))
 
 
 def _forget(names: list[str]) -> None:

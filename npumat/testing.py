@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npumat._arguments import operand
+from npumat._arguments import compute_name, default_compute, operand
 from npumat._arrays import as_array
 from npumat._dtypes import Array, integer_range
 from npumat._lowering.operand_types import Matrix, sum_type, type_of
@@ -28,9 +28,7 @@ _ROUNDING = {
 _FAST_RMS = 0.02
 
 
-def assert_product(
-    result: Any, a: Any, b: Any, *, bias: Any = None, compute: str | None = None
-) -> None:
+def assert_product(result: Any, a: Any, b: Any, *, bias: Any = None, compute: Any = None) -> None:
     """Assert that `result` is `a @ b + bias`, as `matmul` with this `compute` may give it.
 
     Integers must be exact. Floats get the worst-case error of K additions in the type of the
@@ -41,6 +39,7 @@ def assert_product(
     """
     __tracebackhide__ = True
     got = as_array(result, "result")
+    compute = default_compute.get() if compute is None else compute_name(compute)
     integers = got.dtype.kind in "iu"
     left, a_type, _ = operand(a, "a", False, integers)
     right, b_type, _ = operand(b, "b", True, integers)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 import npumat
-from npumat._devices.registry import DeviceLike
+from npumat._arguments import default_compute
+from npumat._devices.names import DeviceLike, default_device
 from npumat._dtypes import Array, by_name
 
 try:
@@ -118,6 +119,9 @@ def grouped_matmul(
     routing = {"row_experts": row_experts, "offsets": offsets}
     # Copies, since the caller may reuse its routing buffers before the backward pass.
     options = {name: None if v is None else np.asarray(v).copy() for name, v in routing.items()}
+    # And the defaults of now, since that pass may come after their block has ended.
+    compute = default_compute.get() if compute is None else compute
+    device = default_device.get() if device is None else device
     return _Grouped.apply(
         x, w, {**options, "compute": compute, "strategy": strategy, "device": device}
     )

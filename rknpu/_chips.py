@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from npumat.backend import Cpu
+
 Version = tuple[int, int, int]
 
 #: The runtime that the tables below describe. Any other gets the subset that all of them share.
@@ -105,6 +107,11 @@ _KIB = 1024
 _RK3588_SPEED = Speed(0.925e12, 11.2e9, 31e9, 320 * _KIB, 128 * _KIB, shared_buffer=384 * _KIB)
 _RK3576_SPEED = Speed(1.4e12, 11.2e9, 15e9, 320 * _KIB, 320 * _KIB)
 _ONE_CORE_SPEED = Speed(0.45e12, 6e9, 6e9, 192 * _KIB, 192 * _KIB)
+# Likewise guessed, for all but the RK3588: four Cortex-A72, A55 and A53 cores, each as a share of
+# a Cortex-A76 at its clock.
+_A72 = Cpu(4 * 2.2e9 * 0.5, 12e9, dot_products=False)
+_A55 = Cpu(4 * 1.8e9 * 0.4, 6e9)
+_A53 = Cpu(4 * 2.0e9 * 0.3, 5e9, dot_products=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +119,7 @@ class Chip:
     name: str
     cores: int
     speed: Speed
+    cpu: Cpu
     #: The types that it accepts.
     tiles: Mapping[int, Tile]
     #: Native B is tiled separately for each run of this many rows.
@@ -131,11 +139,11 @@ _RK356X = _tiles(((1,), 8, 16), ((2,), 16, 32))
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("rk3588", 3, _RK3588_SPEED, _RK3588, 8192),
-        Chip("rk3576", 2, _RK3576_SPEED, _RK3576, 4096),
-        Chip("rk3562", 1, _ONE_CORE_SPEED, _RK3562, 4096),
-        Chip("rk3566", 1, _ONE_CORE_SPEED, _RK356X, 14336, max_k=14336),
-        Chip("rk3568", 1, _ONE_CORE_SPEED, _RK356X, 14336, max_k=14336),
+        Chip("rk3588", 3, _RK3588_SPEED, Cpu(), _RK3588, 8192),
+        Chip("rk3576", 2, _RK3576_SPEED, _A72, _RK3576, 4096),
+        Chip("rk3562", 1, _ONE_CORE_SPEED, _A53, _RK3562, 4096),
+        Chip("rk3566", 1, _ONE_CORE_SPEED, _A55, _RK356X, 14336, max_k=14336),
+        Chip("rk3568", 1, _ONE_CORE_SPEED, _A55, _RK356X, 14336, max_k=14336),
     )
 }
 

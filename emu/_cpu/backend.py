@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from emu._cpu import blas, blocks, products, reference, weights
+from emu._cpu import blas, blocks, cost, products, reference, weights
 from emu._cpu.batches import LARGE, batch_product
 from emu._cpu.cross import cross
 from emu._cpu.matrix_diag import matrix_diag
@@ -18,7 +18,7 @@ from npumat._dtypes import Array
 from npumat._errors import UnsupportedError
 from npumat._kernels.loader import native
 from npumat._quant.formats import BY_OPERAND
-from npumat.backend import Backend, Mode, Weight
+from npumat.backend import Backend, Cpu, Mode, Weight
 
 _DENSE = ("float32", "float16", "bfloat16")
 
@@ -57,7 +57,7 @@ _UNPACKED = {m: _PRODUCTS[m._replace(b="int8") if m.b == "int4" else m] for m in
 class CpuBackend(Backend):
     emulated = True
     thread_safe = True
-    reads_in_place = True
+    reads_in_place = writes_in_place = True
     check_shapes = ((3, 64, 24), (33, 96, 24))  # the kernels for few rows, and for many
 
     def __init__(self, **options: Any) -> None:
@@ -97,6 +97,12 @@ class CpuBackend(Backend):
         if isinstance(b, ndarray):
             return weights.Dense(product, b, keep)
         return weights.Quantized(product, b, keep) if b.rows(-2).group_index is None else None
+
+    def load_writable(self, mode: Mode, b: Any) -> Weight | None:
+        return (self.load if b.ndim == 2 else self.load_batch)(mode, b, keep=True)
+
+    def estimate(self, mode: Mode, shape: tuple[int, int, int, int], keep: bool, cpu: Cpu) -> float:
+        return cost.seconds(mode, shape, keep, cpu)
 
     def cross(self, a: Array, b: Array) -> Array:
         return cross(a, b)

@@ -46,15 +46,39 @@ def pack(kernels: Any, b: QuantizedRows) -> Panels:
 
 def unpack(panels: Panels, n: int, k: int) -> QuantizedRows:
     """The inverse of `pack`."""
-    format, lanes = BY_OPERAND[panels.operand], panels.lanes
-    words = panels.data.view(np.uint32).reshape(
-        len(panels.data), -1, PANEL // lanes, format.bits, lanes
-    )
-    rows = words.transpose(0, 2, 4, 1, 3).copy().view(np.uint8).reshape(len(words) * PANEL, -1)
+    format, words = BY_OPERAND[panels.operand], _words(panels)
+    rows = words.copy().view(np.uint8).reshape(len(words) * PANEL, -1)
     data = np.ascontiguousarray(rows[:n, : row_bytes(format.name, k)])
     zero_points = None if panels.zero_points is None else _by_row(panels.zero_points, n)
     scales = _by_row(panels.scales, n)
     return QuantizedRows(format.name, data, scales, zero_points, k, panels.group_size)
+
+
+def select(panels: Panels, columns: slice) -> Panels:
+    """Those that hold these columns of B, which start a panel."""
+    some = slice(columns.start // PANEL, -(-columns.stop // PANEL))
+    operand, data, scales, scale_type, zero_points, *rest = panels
+    zero_points = None if zero_points is None else zero_points[some]
+    return Panels(operand, data[some], scales[some], scale_type, zero_points, *rest)
+
+
+def overwrite(panels: Panels, start: int, b: QuantizedRows) -> None:
+    """Put B [n,K] in the place of the columns from `start`."""
+    words, n = _words(panels), len(b.data)
+    panel, place = np.divmod(np.arange(start, start + n), PANEL)
+    data = np.zeros((n, *words.shape[3:]), np.uint32)
+    data.view(np.uint8).reshape(n, -1)[:, : b.data.shape[1]] = b.data
+    words[panel, place // panels.lanes, place % panels.lanes] = data
+    for held, new in ((panels.scales, b.scales), (panels.zero_points, b.zero_points)):
+        if held is not None:
+            held.reshape(len(held), -1, PANEL)[panel, :, place] = new
+
+
+def _words(panels: Panels) -> Array:
+    """A view of the codes: [panel, vector, lane] picks a column, and then [block, word]."""
+    bits, lanes = BY_OPERAND[panels.operand].bits, panels.lanes
+    words = panels.data.view(np.uint32).reshape(len(panels.data), -1, PANEL // lanes, bits, lanes)
+    return words.transpose(0, 2, 4, 1, 3)
 
 
 def _by_panel(x: Array) -> Array:

@@ -20,8 +20,8 @@ from npumat._quant.formats import FORMATS
 from npumat._quant.packing import unpack
 from npumat.backend import QuantizedRows
 
-#: The type of `out`, and the `rows`, `columns` and `bias` of `Weight.multiply_scaled`.
-Epilogue: TypeAlias = "tuple[str, Array | None, Array | None, Array | None]"
+#: The type of `out`, and the `rows`, `columns`, `bias` and activation of `Weight.multiply_scaled`.
+Epilogue: TypeAlias = "tuple[str, Array | None, Array | None, Array | None, str | None]"
 
 _ANY = sys.maxsize
 #: The most rows of A that the kernels take, for floats and for integers. BLAS takes more.

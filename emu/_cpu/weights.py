@@ -9,7 +9,9 @@ import numpy as np
 
 from emu._cpu import blocks, products
 from npumat._dtypes import Array, name_of
+from npumat._kernels.activation import ACTIVATIONS
 from npumat._kernels.elementwise import aligned_empty, contiguous_rows, convert
+from npumat._lowering.slicing import COLUMNS, overwrite
 from npumat._quant import wrap_rows
 from npumat._quant.packing import pack_codes, unpack
 from npumat.backend import QuantizedRows, Weight
@@ -31,6 +33,7 @@ def snapshot(x: Array) -> Array:
 
 class _Rows(Weight):
     scaled_types = ("float32", "float16", "bfloat16")
+    activations = ACTIVATIONS
     _product: Product
     _rows: Any
     #: The order in which K is held, if not its own.
@@ -40,10 +43,24 @@ class _Rows(Weight):
         self._product(a if self._order is None else a.take(self._order, axis=1), self._rows, out)
 
     def multiply_scaled(
-        self, a: Array, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
+        self,
+        a: Array,
+        rows: Array | None,
+        columns: Array | None,
+        bias: Array | None,
+        out: Array,
+        activation: str | None = None,
     ) -> bool:
         a = a if self._order is None else a.take(self._order, axis=1)
-        return self._fused(a, out, (name_of(out.dtype), rows, columns, bias))
+        return self._fused(a, out, (name_of(out.dtype), rows, columns, bias, activation))
+
+    def window(self, rows: int, columns: slice) -> Weight:
+        window = object.__new__(type(self))
+        window.__dict__ = self.__dict__ | {"_rows": self._part(rows, columns)}
+        return window
+
+    def _part(self, rows: int, columns: slice) -> Any:
+        return self._rows[..., columns, :rows]
 
     def _fused(self, a: Array, out: Array, epilogue: products.Epilogue | None) -> bool:
         on_kernels = self._product in _ON_KERNELS
@@ -60,6 +77,10 @@ class Dense(_Rows):
     def read(self) -> Any:
         return self._rows.swapaxes(-1, -2)
 
+    def write(self, b: Array, row: int, column: int) -> None:
+        k, n = b.shape[-2:]
+        convert(b.swapaxes(-1, -2), b.dtype, self._rows[..., column : column + n, row : row + k])
+
 
 class Nibbles(_Rows):
     """int4, two to a byte."""
@@ -72,6 +93,9 @@ class Nibbles(_Rows):
 
     def read(self) -> Array:
         return unpack(self._rows, "int4", self._length).T
+
+    def write(self, b: Array, row: int, column: int) -> None:
+        self._rows[column : column + b.shape[1]] = pack_codes(b.T, "int4")
 
 
 class Quantized(_Rows):
@@ -94,6 +118,16 @@ class Quantized(_Rows):
             rows = _reordered(rows, places)._replace(group_index=places // rows.group_size)
         return wrap_rows(rows).T
 
+    def write(self, b: Any, row: int, column: int) -> None:
+        rows = b.rows(b.ndim - 2)
+        self._store(rows if self._order is None else _reordered(rows, self._order), column)
+
+    def _store(self, rows: QuantizedRows, column: int) -> None:
+        overwrite(self._rows, COLUMNS, column, rows)
+
+    def _part(self, rows: int, columns: slice) -> Any:
+        return self._rows.select((..., columns, slice(None)))
+
     def _copy(self, rows: QuantizedRows) -> Any:
         return rows._replace(
             data=snapshot(rows.data),
@@ -110,6 +144,8 @@ class Quantized(_Rows):
 class InPanels(Quantized):
     """The same, for the kernel of compute="fast". It is always a copy."""
 
+    column_step = blocks.PANEL
+
     def __init__(self, kernels: Any, b: Any) -> None:
         self._kernels, self._shape = kernels, b.shape[::-1]
         super().__init__(blocks.rounded_product, b, keep=True)
@@ -124,6 +160,12 @@ class InPanels(Quantized):
 
     def _copy(self, rows: QuantizedRows) -> blocks.Panels:
         return blocks.pack(self._kernels, rows)
+
+    def _store(self, rows: QuantizedRows, column: int) -> None:
+        blocks.overwrite(self._rows, column, rows)
+
+    def _part(self, rows: int, columns: slice) -> blocks.Panels:
+        return blocks.select(self._rows, columns)
 
     def _held(self) -> QuantizedRows:
         return blocks.unpack(self._rows, *self._shape)

@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from npumat._cli.probe_text import render
     from npumat._devices.backends import plugins
-    from npumat._devices.registry import parse
+    from npumat._devices.names import parse
 
     requirements = None
     if args.require:  # imported late, so that a shadowed `levelzero` is a finding like any other

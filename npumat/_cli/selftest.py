@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
 def _names(request: str | None, timeout: float) -> list[str]:
     from npumat._cli.checks import device_names
     from npumat._devices.backends import BUILT_IN, plugins
-    from npumat._devices.registry import parse
+    from npumat._devices.names import parse
 
     names = list(map(str, parse(request)))
     if (request or os.environ.get("NPUMAT_DEVICE") or "auto").strip().lower() != "auto":

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from npumat._devices.first_use import check_batch, check_mode
+from npumat._devices.first_use import check_batch, check_mode, check_writes
 from npumat._devices.guard import Guard
 from npumat._errors import AbsentError, UnsupportedError
 from npumat._ffi.fork import NoFork
@@ -24,6 +24,9 @@ class Connection(Guard):
         #: The engine's caches: the executables for each signature, and autotune's winners.
         self.plans: dict[Any, Any] = {}
         self.tuned: dict[Any, Any] = {}
+        #: And the modelled seconds of products, and what real calls have taken.
+        self.estimates: dict[Any, float | None] = {}
+        self.timings: dict[Any, tuple[tuple[float, ...], float]] = {}
         self._routes: dict[Request, list[Route]] = {}
         self._refusals: dict[Request, str] = {}
         #: What each first-use check found wrong; "" for nothing.
@@ -64,6 +67,10 @@ class Connection(Guard):
 
     def takes_batches(self, mode: Mode) -> bool:
         return not self.check_once((mode,), check_batch, mode)
+
+    def writes_in_place(self) -> bool:
+        offered = self.backend.writes_in_place
+        return offered and not self.check_once("writing in place", check_writes, self.modes[0])
 
     def require(self, what: str, check: Callable[[Guard, Any], bool], case: Any) -> None:
         """Refuse an operation that is missing, or that fails its first-use check."""

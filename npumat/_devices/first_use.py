@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from npumat._devices.guard import Guard, load
+from npumat._devices.guard import Guard, load, load_writable
 from npumat._dtypes import Array, DType, by_name
 from npumat._errors import AbsentError, UnsupportedError
 from npumat._lowering.operand_types import as_public, rearrange, swapped
@@ -56,6 +56,22 @@ def check_batch(guard: Guard, mode: Mode) -> bool:
         ):
             return False
     return True
+
+
+def check_writes(guard: Guard, mode: Mode) -> bool:
+    """Whether a product with a window sees what was written since the product before."""
+    m, k, n = guard.backend.check_shapes[0]
+    a, x = _activations(mode, m, k, 4)
+    (before, y), (b, new) = _operand(mode.b, n, k, 4, 2), _operand(mode.b, 2, k, 4, 3)
+    y[n - 3 : n - 1], out = new, np.empty((m, n - 1), by_name(mode.c))
+    handle = guard.load(partial(load_writable, guard.backend, mode, before.T))
+    assert handle is not None
+    with closing(handle):
+        window = handle.window(k, slice(0, n - 1))
+        window.multiply(a, out)
+        handle.write(b.T, 0, n - 3)
+        window.multiply(a, out)
+    return _equal(out, x @ y[:-1].T)
 
 
 def multiply(guard: Guard, mode: Mode, a: Any, b: Any) -> Array:

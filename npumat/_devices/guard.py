@@ -6,11 +6,11 @@ import atexit
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
-from npumat._dtypes import Array
+from npumat._devices.weight_handle import WeightHandle
 from npumat._errors import AbsentError, Error
 from npumat._ffi.fork import Origin
 from npumat._ffi.log import log
@@ -18,7 +18,6 @@ from npumat._ffi.signals import SignalsHeld, SignalsResent
 from npumat.backend import Backend, Experts, Mode, Weight
 
 T = TypeVar("T")
-CLOSED = "the prepared weight is closed"
 _EXIT_WAIT_SECONDS = 10
 guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
@@ -152,65 +151,22 @@ class Guard:
             self.close()
 
 
-class WeightHandle:
-    """A weight on a device. Dropping it frees it."""
-
-    __slots__ = ("__weakref__", "_guard", "_key", "_loaded", "scaled_types", "totals")
-
-    def __init__(self, guard: Guard, loaded: Weight | Experts) -> None:
-        self._guard = guard
-        self._loaded: Any = loaded
-        #: Its sums along K, once a product with zero points has needed them.
-        self.totals: Array | None = None
-        #: The types of `out` for which its products are offered to `multiply_scaled`.
-        self.scaled_types = scaled_types(loaded)
-        self._key = guard.track(self, loaded)
-
-    def multiply(self, a: Any, other: Any) -> Any:
-        loaded = self._loaded
-        if self._guard.unguarded and loaded is not None:
-            return loaded.multiply(a, other)
-        return self._guard.call(self._multiply, a, other)
-
-    def multiply_scaled(self, *arguments: Any) -> bool:
-        if self._guard.unguarded:
-            return self._multiply_scaled(arguments)
-        return self._guard.call(self._multiply_scaled, arguments)
-
-    def read(self) -> Any:
-        return self._guard.call(lambda: self._open().read())
-
-    def _multiply(self, a: Any, other: Any) -> Any:
-        return self._open().multiply(a, other)
-
-    def _multiply_scaled(self, arguments: tuple[Any, ...]) -> bool:
-        done: bool = self._open().multiply_scaled(*arguments)
-        return done
-
-    def _open(self) -> Any:
-        if (loaded := self._loaded) is None:
-            raise ValueError(CLOSED)
-        return loaded
-
-    def close(self) -> None:
-        """Harmless when repeated, and a second call finishes one that a signal cut short."""
-        self._loaded = None  # first, so that no call starts on it
-        self._guard.release(self._key, -1)
-
-
-def scaled_types(loaded: Weight | Experts) -> Sequence[str]:
-    """Its `scaled_types`, if it has a `multiply_scaled` of its own."""
-    if not isinstance(loaded, Weight) or type(loaded).multiply_scaled is Weight.multiply_scaled:
-        return ()
-    return loaded.scaled_types
-
-
 def load(backend: Backend, mode: Mode, b: Any, keep: bool) -> Weight:
     """A matrix or a batch of them, loaded for `mode`. Call it through the backend's Guard."""
     if b.ndim == 2:
         backend.check(mode, b)
         return backend.load(mode, b, keep=keep)
     weight = backend.load_batch(mode, b, keep=keep)
+    if weight is None:
+        raise AbsentError(f"it has no batched product for {mode}")
+    return weight
+
+
+def load_writable(backend: Backend, mode: Mode, b: Any) -> Weight:
+    """The same, for a weight that is kept and written to."""
+    if b.ndim == 2:
+        backend.check(mode, b)
+    weight = backend.load_writable(mode, b)
     if weight is None:
         raise AbsentError(f"it has no batched product for {mode}")
     return weight

@@ -1,32 +1,21 @@
-"""Device names: opening them on first use, and choosing from a list."""
+"""Opens devices on first use, and chooses from a list."""
 
 from __future__ import annotations
 
-import os
 import threading
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from npumat._devices.backends import (
-    BUILT_IN,
-    canonical,
-    entry,
-    open_backend,
-    plugins,
-    while_opening,
-)
+from npumat._devices.backends import BUILT_IN, entry, open_backend, plugins, while_opening
 from npumat._devices.connection import Connection
 from npumat._devices.device import Device
+from npumat._devices.names import Choice, DeviceLike, parse
 from npumat._errors import DeviceError, Error, UnavailableError, UnsupportedError
 from npumat._ffi.fork import NoFork, after_fork
 from npumat._ffi.log import log, logs_info
 from npumat.backend import Backend
 
 T = TypeVar("T")
-#: What `device=` takes.
-DeviceLike: TypeAlias = "Device | str | Sequence[Device | str] | None"
-Choice: TypeAlias = "tuple[Device | str, ...]"
 
 _lock = threading.RLock()
 _shared: dict[str, Device] = {}
@@ -34,10 +23,12 @@ _shared: dict[str, Device] = {}
 _absent: dict[str, str] = {}
 #: The names that are being opened right now.
 opening: list[str] = []
+#: How many shared devices have been opened so far.
+openings = 0
 
 
 def device(name: DeviceLike | Backend = None, **options: Any) -> Device:
-    """Open a device: `name`, or the first that is present in a list; by default NPUMAT_DEVICE's.
+    """Open a device: `name`, or the first that is present in a list; by default the usual one.
 
     Without options, a name always gives the one Device that `device=name` uses too. With options
     the Device is new. A `Backend` of your own becomes a Device as well.
@@ -71,34 +62,6 @@ def devices() -> list[Device]:
         except Error as error:
             log("info", "skipped %s: %s", name, error)
     return found
-
-
-def parse(request: DeviceLike) -> Choice:
-    """The Devices and checked names that `device=` lists."""
-    if isinstance(request, str):
-        return _parse_text(request)
-    if request is None:
-        try:
-            return _parse_text(os.environ.get("NPUMAT_DEVICE", "").strip() or "auto")
-        except ValueError as error:
-            raise ValueError(f"NPUMAT_DEVICE: {error}") from None
-    if isinstance(request, Device):
-        return (request,)
-    if isinstance(request, (list, tuple)) and all(isinstance(x, (str, Device)) for x in request):
-        if not request:
-            raise ValueError("device is an empty list")
-        return tuple(item for part in request for item in parse(part))
-    raise TypeError(f"device must be a Device, a name or a list of them, not {request!r}")
-
-
-@lru_cache(maxsize=256)
-def _parse_text(text: str) -> Choice:
-    names: list[str] = []
-    for name in filter(None, (part.strip().lower() for part in text.split(","))):
-        names += map(canonical, BUILT_IN if name == "auto" else [name])
-    if not names:
-        raise ValueError(f"device {text!r} names no device")
-    return tuple(dict.fromkeys(names))
 
 
 def choose(
@@ -141,7 +104,18 @@ def choose(
     raise UnsupportedError(reasons + remedy)
 
 
+def present(item: Device | str) -> Device | None:
+    """One device of a list, as `choose` would find it."""
+    if isinstance(item, Device):
+        return item
+    try:
+        return None if item in _absent else _open_shared(item)
+    except UnavailableError:
+        return None
+
+
 def _open_shared(name: str) -> Device:
+    global openings
     with _lock, NoFork():
         if name not in _shared or _shared[name]._connection.closed:
             try:
@@ -150,6 +124,7 @@ def _open_shared(name: str) -> Device:
                 _absent[name] = str(error)
                 raise
             _absent.pop(name, None)
+            openings += 1
         return _shared[name]
 
 

@@ -30,7 +30,7 @@ def fastest(
     if len(weight.shape) > 2:
         raise AbsentError
     tuned = weight.connection.tuned
-    kind = (type(weight), weight.shape, signature.request.b)
+    kind = (weight.kind(), signature.request.b)
     key = (kind, signature, (a.shape[0] - 1).bit_length())
     winner: Executable | None = tuned.get(key)
     if winner is None or not _accepts(winner, weight, signature.request, a):

@@ -9,6 +9,7 @@ from numpy import empty
 from npumat._dtypes import Array, DType, by_name
 from npumat._engine.plan import Signature
 from npumat._lowering.batches import Shape, broadcast
+from npumat._lowering.epilogue import Epilogue
 from npumat._lowering.operand_types import Matrix
 from npumat._lowering.parts import OperandPart, activation_encoder, encoder
 from npumat._lowering.routes import Route
@@ -37,11 +38,11 @@ class Executable:
         #: Whether its mode has passed the first-use check.
         self.verified = False
         self._dtype = by_name(route.mode.c)
-        #: The type of the scaled sums: if a bias is still to come, and if nothing is.
+        #: The type of the scaled sums: if an epilogue is still to come, and if nothing is.
         self._wide = _FLOAT64 if signature.precise else _FLOAT32
         halves = signature.dtype.itemsize == 2 and signature.sums == "float32"
         self._final = signature.dtype if halves else self._wide
-        self._biased = signature.biased
+        self._has_epilogue = signature.has_epilogue
         #: Whether scales turn the device's sums into floats, which it may then do itself.
         scales = route.a in ("codes", "rotate") or route.b == "codes" or self.mode.c == "float32"
         arrays = self.mode.a not in BY_OPERAND
@@ -51,22 +52,24 @@ class Executable:
         #: Whether each operand is its own one part, so that there is nothing to encode.
         self._whole = route.a == route.b == "same" and signature.as_given
 
-    def sums(self, weight: DeviceWeight, a: Matrix, out: Array | None, bias: Array | None) -> Array:
-        """The [..., M, N] sums, plus a float32 `bias` [N]. If that is all, they may be rounded.
+    def sums(
+        self, weight: DeviceWeight, a: Matrix, out: Array | None, fused: Epilogue | None
+    ) -> Array:
+        """The [..., M, N] sums, through the `fused` epilogue. If that is all, they may be rounded.
 
         They are in a new array, or in `out` if they could go straight there.
         """
         shape: Shape = weight.shape
         shape = (a.shape[0], shape[0]) if len(shape) == 2 else (*shape[:-2], a.shape[-2], shape[-2])
-        dtype = self._wide if self._biased and bias is None else self._final
-        nothing_follows = bias is None and dtype is self._wide
+        dtype = self._wide if self._has_epilogue and fused is None else self._final
+        nothing_follows = fused is None and dtype is self._wide
         if self._whole and (nothing_follows or not self._may_fuse(shape)):
             c = out if out is not None and out.dtype is self._dtype else empty(shape, self._dtype)
             weight.multiply_whole(self, a, c)
-            return c if bias is None else scaled(c, None, None, bias, dtype, out)
+            return c if fused is None else scaled(c, None, None, fused, dtype, out)
         b_parts, a_parts = weight.parts(self), self.encode_a(a)
         if len(a_parts) + len(b_parts) == 2:
-            return self._product(weight, a_parts[0], b_parts[0], shape, out, bias, dtype)
+            return self._product(weight, a_parts[0], b_parts[0], shape, out, fused, dtype)
         by_start: dict[int, list[OperandPart]] = {}
         for part in a_parts:
             by_start.setdefault(part[1], []).append(part)
@@ -78,10 +81,10 @@ class Executable:
                 term = self._product(weight, a_part, b_part, shape, scratch, None, self._wide)
                 total = term if total is None else added(total, term)
         assert total is not None
-        return scaled(total, None, None, bias, dtype, out)
+        return scaled(total, None, None, fused, dtype, out)
 
     def _may_fuse(self, shape: Shape) -> bool:
-        """Whether the device is asked to scale sums of this shape, add the bias and round them."""
+        """Whether the device is asked to scale sums of this shape, and to finish them."""
         return self._fusable and len(shape) == 2 and shape[0] * shape[1] > self._most_unfused
 
     def _product(
@@ -91,21 +94,21 @@ class Executable:
         y: OperandPart,
         shape: Shape,
         out: Array | None,
-        bias: Array | None,
+        fused: Epilogue | None,
         dtype: DType,
     ) -> Array:
         """The product of two parts, scaled as `dtype`. `out` is written to if its type suits."""
         a, _, a_scales, a_offsets = x
         b, _, b_scales, b_offsets = y
-        nothing_follows = a_scales is b_scales is bias is None and dtype is self._wide
+        nothing_follows = a_scales is b_scales is None and not fused and dtype is self._wide
         if not nothing_follows and a_offsets is b_offsets is None and self._may_fuse(shape):
             if out is None or out.dtype is not dtype:
                 out = empty(shape, dtype)
-            if weight.multiply_scaled(self.mode, a, b, (a_scales, b_scales, bias), out):
+            if weight.multiply_scaled(self.mode, a, b, (a_scales, b_scales, fused), out):
                 return out
         c = out if out is not None and out.dtype is self._dtype else empty(shape, self._dtype)
         weight.multiply(self.mode, a if c.ndim == 2 else broadcast(a, c.shape[:-2]), b, c)
         if a_offsets is not None or b_offsets is not None:
             totals = None if a_offsets is None else weight.totals(self.mode, b, a.shape[-1])
             c = shifted(c, a, a_offsets, b_offsets, totals)
-        return c if nothing_follows else scaled(c, a_scales, b_scales, bias, dtype, out)
+        return c if nothing_follows else scaled(c, a_scales, b_scales, fused, dtype, out)

@@ -10,7 +10,7 @@ from npumat._arguments import OptionTypes, wants_integers
 from npumat._arrays import check_size
 from npumat._dtypes import DType, by_name, is_float, name_of
 from npumat._lowering.batches import Folding, Shape, folding, result_shape
-from npumat._lowering.epilogue import choose_dtype
+from npumat._lowering.epilogue import check_activation, choose_dtype
 from npumat._lowering.operand_types import OperandType, sum_type
 from npumat._lowering.parts import LONGEST_INT8_RUN
 from npumat._lowering.precision import check_compute, type_after_compute
@@ -30,16 +30,19 @@ class Signature:
     ) -> None:
         #: A before `compute`, and what errors call it.
         self.given, self.compute, self.name, self.long = a, types.compute, name, long
+        self._types = a, b, types
         a, b = type_after_compute(a, types.compute), type_after_compute(b, types.compute)
-        final = result if result in HALVES and types.bias is None else None
+        #: Whether a bias or an activation comes between the sums and their rounding.
+        self.has_epilogue = types.bias is not None or types.activation is not None
+        final = result if result in HALVES and not self.has_epilogue else None
         integers = a.is_integer and b.is_integer
         fast = types.compute == "fast" and types.strategy in ("auto", "autotune") and not integers
-        self.request = Request(a, b, types.strategy, types.compute == "float16", final, fast)
+        lossy = types.compute == "float16"
+        self.request = Request(a, b, types.strategy, lossy, final, fast, types.grows_rows)
         #: The same without compute="fast", for a product that does not repay rounding B.
         self.unrounded: Signature | None = None
         if fast:
             self.unrounded = _interned(a, b, types._replace(compute=None), result, name, long)
-        self.biased = types.bias is not None
         #: Whether both are ndarrays that a mode for their types could take in one product.
         self.as_given = a == self.given and not (a.quantized or b.quantized or long)
         self.autotune = types.strategy == "autotune"
@@ -49,6 +52,12 @@ class Signature:
         self.precise = types.out_scale is not None
         #: Whether nobody asked for the float result that these integers have.
         self.exact = self.sums == "int64" and is_float(result) and types.out_dtype is None
+
+    def of_partial_sums(self) -> Signature:
+        """The same product for a stretch of K, with a result that is still to be added to."""
+        a, b, types = self._types
+        types = types._replace(bias=None, activation=None)
+        return _interned(a, b, types, self.sums, self.name, self.long)
 
 
 _interned = cache(Signature)
@@ -64,12 +73,17 @@ class Call:
     #: None if both operands are matrices.
     folding: Folding | None = None
     empty: bool = False
-    #: Whether the bias is added in the same pass as the scales.
-    fused_bias: bool = False
+    #: Whether the bias and the activation are applied in the same pass as the scales.
+    fused: bool = False
     #: That of the transposed product, if that may be quicker.
     transposed: Signature | None = None
     #: Whether the operands' values must show that the sums fit int64.
     wide: bool = False
+
+    @property
+    def rows(self) -> int:
+        """Those of A that meet each matrix of B."""
+        return (self.folding.sums if self.folding else self.shape)[-2]
 
 
 @lru_cache(maxsize=1024)
@@ -102,9 +116,9 @@ def plan(
     if few and plain and k >= _LEAST_K_PER_COLUMN * max(n, 2):
         transposed = signature(b, a, k, types)
     in_float32 = found.sums == "float32" and found.dtype.itemsize <= 4 and not found.precise
-    fused = in_float32 and len(b_shape) > 1 and bias is not None and bias[:2] == ("float32", (n,))
+    by_column = bias is None or (len(b_shape) > 1 and bias[:2] == ("float32", (n,)))
     matrices, empty = len(a_shape) == len(b_shape) == 2, not k * math.prod(shape)
-    fused = fused and not empty
+    fused = found.has_epilogue and in_float32 and by_column and not empty
     wide = found.sums == "int64" and not empty
     return Call(found, shape, None if matrices else how, empty, fused, transposed, wide)
 
@@ -115,13 +129,13 @@ def signature(
 ) -> Signature:
     """TypeError or ValueError if the result's type could not hold the right numbers."""
     result = choose_dtype(a, b, k, types.bias, types.out_dtype, types.out_scale is not None)
+    check_activation(types.activation, result, types.out_scale is not None)
     check_compute(b, types.compute, "b")
     check_compute(a, types.compute, name)
     bias = types.bias and types.bias._replace(shape=(), limits=None)
     scale = None if types.out_scale is None else ()
-    return _interned(
-        a, b, OptionTypes(bias, *types[1:4], scale), result, name, k > LONGEST_INT8_RUN
-    )
+    shapeless = types._replace(bias=bias, out_scale=scale, out_zero_point=None)
+    return _interned(a, b, shapeless, result, name, k > LONGEST_INT8_RUN)
 
 
 def check_columns(b_shape: Shape, types: OptionTypes) -> None:
@@ -152,7 +166,8 @@ def likely_partner(b: OperandType, types: OptionTypes) -> OperandType:
         return OperandType("int8")
     if b.quantized:
         return OperandType("affine_int8" if types.strategy == "tensor_core" else "float16")
-    floats = types.compute or (is_float(bias) and types.out_dtype is None)
+    fractions = is_float(bias) or types.activation not in (None, "relu")
+    floats = types.compute or (fractions and types.out_dtype is None)
     if (
         b.is_integer
         and floats

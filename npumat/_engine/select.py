@@ -20,9 +20,9 @@ def attempt(
     signature: Signature,
     a: Any = None,
     out: Any = None,
-    bias: Any = None,
+    fused: Any = None,
 ) -> T:
-    """`use(executable, weight, a, out, bias)` on the cheapest route that does not refuse.
+    """`use(executable, weight, a, out, fused)` on the cheapest route that does not refuse.
 
     AbsentError means that `weight` is a batch, which that route takes only a matrix at a time.
     """
@@ -30,14 +30,14 @@ def attempt(
         signature = signature.unrounded
     executables = weight.plans.get(signature) or _executables(weight, signature)
     if signature.autotune and a is not None:
-        return use(fastest(weight, signature, executables, a), weight, a, out, bias)
+        return use(fastest(weight, signature, executables, a), weight, a, out, fused)
     refusals: tuple[str, ...] = ()
     for executable in executables:
         try:
             if not executable.verified:
                 weight.connection.require_mode(executable.mode)
                 executable.verified = True
-            result = use(executable, weight, a, out, bias)
+            result = use(executable, weight, a, out, fused)
         except AbsentError:
             raise
         except UnsupportedError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, TypeAlias
@@ -11,13 +11,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from npumat._devices.connection import Connection
-from npumat._devices.guard import load, scaled_types
+from npumat._devices.guard import load
+from npumat._devices.weight_handle import scaled_types
 from npumat._dtypes import Array, name_of
 from npumat._engine.executable import Executable
 from npumat._engine.plan import Signature
 from npumat._errors import AbsentError
 from npumat._kernels.elementwise import are_moderate
-from npumat._lowering.batches import broadcast, matrices
+from npumat._lowering.batches import Shape, broadcast, matrices
+from npumat._lowering.epilogue import NO_EPILOGUE, Epilogue
 from npumat._lowering.operand_types import Matrix, as_public, swapped
 from npumat._lowering.parts import OperandPart
 from npumat._lowering.routes import ROUNDING
@@ -29,14 +31,16 @@ _LARGEST_CONVERTED_BATCH, _LARGE_MATRIX = 2**24, 2**17
 #: rows of a single call. Quantising B costs more than repacking its codes, and gains less.
 _TO_REPACK, _TO_QUANTIZE = (32, 32), (128, 1024)
 
-#: Those of the rows and of the columns, and the bias.
-Scales: TypeAlias = "tuple[Array | None, Array | None, Array | None]"
+#: Those of the rows and of the columns, and what is fused with them.
+Scales: TypeAlias = "tuple[Array | None, Array | None, Epilogue | None]"
 
 
 class DeviceWeight:
     """B [..., N, K], borrowed from the caller. Each part is loaded, used and freed in one go."""
 
-    __slots__ = ("borrowed", "connection", "plans", "shape")
+    __slots__ = ("borrowed", "connection", "plans", "segments", "shape")
+    #: Whether it serves many calls.
+    kept = False
 
     def __init__(self, connection: Connection, b: Matrix) -> None:
         self.connection = connection
@@ -45,6 +49,8 @@ class DeviceWeight:
         self.shape = b.shape
         #: The executables to try for each signature, in order.
         self.plans: dict[Signature, list[Executable]] = connection.plans
+        #: The weights that a growing one is made of, in order.
+        self.segments: list[DeviceWeight] | None = None
 
     def source(self) -> Matrix:
         """B itself."""
@@ -53,18 +59,19 @@ class DeviceWeight:
 
     def matrices(self) -> Iterable[DeviceWeight]:
         """Those of a batch, in C order."""
-        return (DeviceWeight(self.connection, b) for b in matrices(self.source()))
+        return (type(self)(self.connection, b) for b in matrices(self.source()))
+
+    def column_blocks(self, width: int) -> Iterable[DeviceWeight]:
+        """B from left to right, in weights of about `width` columns if the device allows."""
+        return [self]
+
+    def kind(self) -> Hashable:
+        """Weights of one kind share autotune's verdicts."""
+        return self.kept, self.shape
 
     def repays_rounding(self, signature: Signature, a: Matrix | None) -> bool:
-        """Whether compute="fast" should round anything. `a` is None if there will be many calls."""
-        connection, (n, k), request = self.connection, self.shape[-2:], signature.request
-        if not connection.backend.reads_in_place:
-            return True
-        size, rows = _TO_QUANTIZE if connection.routes(request)[0].b in ROUNDING else _TO_REPACK
-        repays = min(n, k) >= size and (a is None or a.shape[-2] >= rows)
-        if a is not None or len(self.shape) > 2:
-            repays = repays and n * k >= _LARGE_MATRIX
-        return repays or not connection.has_route(request._replace(fast=False))
+        m = None if a is None or self.kept else a.shape[-2]
+        return repays_rounding(self.connection, signature, self.shape, m)
 
     def parts(self, executable: Executable) -> list[OperandPart]:
         """B as `multiply` takes it."""
@@ -101,8 +108,7 @@ class DeviceWeight:
         if not (free and are_moderate(scales[1])):
             return False
         with closing(load(connection.backend, mode, as_public(b).T, False)) as weight:
-            suits = name_of(out.dtype) in scaled_types(weight)
-            return suits and weight.multiply_scaled(a, *scales, out)
+            return multiply_scaled(weight, scaled_types(weight), a, scales, out)
 
     def multiply_whole(self, executable: Executable, a: Any, out: Array) -> None:
         """The same, for two ndarrays that need no encoding."""
@@ -125,6 +131,41 @@ class DeviceWeight:
 
     def keep_only(self, executables: list[Executable]) -> None:
         """Free what is loaded for any but these."""
+
+
+class ProposedWeight(DeviceWeight):
+    """B as it would be prepared, for `explain`."""
+
+    __slots__ = ()
+    kept = True
+
+
+def repays_rounding(
+    connection: Connection, signature: Signature, shape: Shape, m: int | None
+) -> bool:
+    """Whether compute="fast" should round anything. `m` is None if there will be many calls."""
+    (n, k), request = shape[-2:], signature.request
+    if not connection.backend.reads_in_place:
+        return True
+    size, rows = _TO_QUANTIZE if connection.routes(request)[0].b in ROUNDING else _TO_REPACK
+    repays = min(n, k) >= size and (m is None or m >= rows)
+    if m is not None or len(shape) > 2:
+        repays = repays and n * k >= _LARGE_MATRIX
+    return repays or not connection.has_route(request._replace(fast=False))
+
+
+def multiply_scaled(
+    weight: Any, types: Sequence[str], a: Array, scales: Scales, out: Array
+) -> bool:
+    """`Weight.multiply_scaled` on a weight or its handle, if that takes all that is asked."""
+    rows, columns, fused = scales
+    bias, _, _, activation = fused or NO_EPILOGUE
+    if name_of(out.dtype) not in types:
+        return False
+    if activation is None:
+        return bool(weight.multiply_scaled(a, rows, columns, bias, out))
+    takes = activation in weight.activations
+    return takes and bool(weight.multiply_scaled(a, rows, columns, bias, out, activation))
 
 
 def _multiply_batch(backend: Backend, mode: Mode, a: Any, b: Any, out: Array) -> None:

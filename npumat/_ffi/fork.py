@@ -3,7 +3,7 @@
 - `Origin` tells a child that something is its parent's.
 - `NoFork` makes a fork wait while another thread holds a lock that the child could not replace:
   a module's import lock, or a vendor library's mutex.
-- `after_fork` lets the child replace the locks that are ours.
+- `after_fork` and `ProcessLock` let the child replace the locks that are ours.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import importlib
 import os
 import sys
 import time
-from _thread import get_ident
+from _thread import RLock, get_ident
 from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeVar
@@ -52,6 +52,19 @@ class Origin:
                 f"the {what} belongs to the process that this one was forked from; "
                 "open it again here, or use the 'spawn' start method"
             )
+
+
+class ProcessLock:
+    """A re-entrant lock, of which each forked child has its own."""
+
+    __slots__ = ("_locks",)
+
+    def __init__(self) -> None:
+        self._locks: dict[int, RLock] = {}
+
+    def here(self) -> RLock:
+        pid = os.getpid()
+        return self._locks.get(pid) or self._locks.setdefault(pid, RLock())
 
 
 class NoFork(SignalsHeld):

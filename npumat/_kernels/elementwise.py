@@ -9,6 +9,7 @@ import numpy as np
 from numpy import empty  # np.empty is slow to look up
 
 from npumat._dtypes import Array, DType, name_of
+from npumat._kernels.activation import activate
 from npumat._kernels.loader import native
 from npumat._kernels.rotation import rotate
 
@@ -200,18 +201,23 @@ def are_moderate(scales: Array | None) -> bool:
 
 
 def scale_sums(
-    c: Array, rows: Array | None, columns: Array | None, bias: Array | None, out: Array
+    c: Array,
+    rows: Array | None,
+    columns: Array | None,
+    bias: Array | None,
+    out: Array,
+    activation: str | None = None,
 ) -> bool:
-    """out = c * rows[..., None] * columns[..., None, :] + bias, in float32; or nothing, and False.
+    """out = activation(c * rows[..., None] * columns[..., None, :] + bias), in float32.
 
-    It declines scales unless they `are_moderate`. `c` is int32 or float32, and may be `out`.
-    `out` is float32, or a 16-bit float, which is rounded to. The others are float32, or None.
-    All are aligned and C-contiguous.
+    It does nothing, and returns False, unless the scales `are_moderate`. `c` is int32 or float32,
+    and may be `out`. `out` is float32, or a 16-bit float, which is rounded to. The other arrays are
+    float32, or None. All are aligned and C-contiguous.
     """
     kernels = native("linear")
     if kernels is not None and c.ndim == 2:
         done: bool = kernels.scale_sums(
-            name_of(c.dtype), c, name_of(out.dtype), out, rows, columns, bias
+            name_of(c.dtype), c, name_of(out.dtype), out, rows, columns, bias, activation
         )
         return done
     if not (are_moderate(rows) and are_moderate(columns)):
@@ -225,6 +231,11 @@ def scale_sums(
             wide *= columns[..., None, :]
         if bias is not None:
             wide += bias
+    if activation and kernels is not None:
+        wide, out = (x.reshape(-1, c.shape[-1]) for x in (wide, out))
+        return scale_sums(wide, None, None, None, out, activation)
+    if activation:
+        activate(wide, activation)
     if wide is not out:
         convert(wide, out.dtype, out)
     return True

@@ -1,4 +1,4 @@
-"""From unrounded sums to the result: its type, the bias, and the one rounding."""
+"""From unrounded sums to the result: its type, the bias, the activation, and the one rounding."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from npumat._dtypes import Array, DType, by_name, integer_range, is_float, name_of
-from npumat._kernels.elementwise import convert
+from npumat._kernels.activation import activate
+from npumat._kernels.elementwise import convert, scale_sums
 from npumat._lowering.operand_types import Matrix, OperandType, holds, result_type
 from npumat._quant import decode_rows
 
@@ -24,6 +25,15 @@ class Epilogue(NamedTuple):
     #: Requantisation to int8: a float64 scale and an int64 zero point, each a scalar or [N].
     scale: Array | None = None
     zero_point: Array | None = None
+    #: Applied after the bias, and before requantising.
+    activation: str | None = None
+
+    def of_columns(self, n: int, start: int, stop: int) -> Epilogue:
+        """For these of a result's `n` columns."""
+        bias, scale, zero_point = (
+            x[..., start:stop] if x is not None and x.shape[-1:] == (n,) else x for x in self[:3]
+        )
+        return Epilogue(bias, scale, zero_point, self.activation)
 
 
 NO_EPILOGUE = Epilogue()
@@ -75,6 +85,16 @@ def choose_dtype(
     if a.codes and b.codes:
         _check_room(a, b, k, bias, name)
     return name
+
+
+def check_activation(activation: str | None, result: str, requantized: bool) -> None:
+    if activation and result in _COMPLEX_RESULTS:
+        raise TypeError(f'the result is {result}, so activation="{activation}" cannot apply')
+    if activation not in (None, "relu") and not (requantized or is_float(result)):
+        raise TypeError(
+            f'activation="{activation}" gives fractions, but the result is {result}; '
+            "pass out_dtype=np.float32"
+        )
 
 
 def _check_room(a: OperandType, b: OperandType, k: int, bias: BiasType | None, name: str) -> None:
@@ -143,9 +163,11 @@ def finish(sums: Array, dtype: DType, epilogue: Epilogue, out: Array | None, exa
 
     With `exact`, integers that a float result would round are refused.
     """
-    bias, scale, zero_point = epilogue
+    bias, scale, zero_point, activation = epilogue
     if bias is not None:
         sums = _biased(sums, bias, "float64" if scale is not None else name_of(dtype))
+    if activation:
+        sums = _activated(sums, activation, "float64" if scale is not None else name_of(dtype))
     if scale is not None:
         sums = _requantized(sums, scale, zero_point)
     elif sums.dtype is not dtype and sums.dtype.kind == "i":
@@ -180,6 +202,18 @@ def _biased(sums: Array, bias: Array, result: str) -> Array:
         return sums
     with np.errstate(all="ignore"):
         sums += bias
+    return sums
+
+
+def _activated(sums: Array, activation: str, result: str) -> Array:
+    """As `_biased`, for an activation."""
+    if activation != "relu" and (sums.dtype.kind == "i" or result == "float64"):
+        sums = sums.astype(np.float64, copy=False)
+    if sums.dtype == np.float32 and sums.size:
+        rows = sums.reshape(-1, sums.shape[-1] if sums.ndim else 1)
+        scale_sums(rows, None, None, None, rows, activation)
+    else:
+        activate(sums, activation)
     return sums
 
 

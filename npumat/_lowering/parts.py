@@ -16,6 +16,7 @@ from npumat._lowering.operand_types import Matrix, OperandType
 from npumat._lowering.precision import apply_compute, to_half, type_after_compute
 from npumat._lowering.rounding import grouped_int8, normalized, rotated_int8, to_float32
 from npumat._lowering.routes import AS_CODES, Route
+from npumat._lowering.slicing import arrays_of
 from npumat._quant import decode_rows, unpack_codes
 from npumat._quant.kernel_inputs import flattened
 from npumat.backend import QuantizedRows
@@ -166,9 +167,11 @@ def restore(matrices: list[Array], type_name: str) -> Array:
     return convert(joined, by_name(type_name))
 
 
-def nbytes(x: Matrix, target: str) -> int:
-    """What a part's matrix takes on a device, before any padding."""
+def nbytes(x: Any, target: str) -> int:
+    """What a part's matrix would take on a device, before any padding; or what its handle takes."""
     if isinstance(x, QuantizedRows):
-        return sum(y.nbytes for y in (x.data, x.scales, x.zero_points) if y is not None)
+        return sum(y.nbytes for y in arrays_of(x))
+    if not isinstance(x, np.ndarray):
+        return int(x.nbytes)
     *batch, rows, k = x.shape
     return int(math.prod(batch) * ((rows * k + 1) // 2) if target == "int4" else x.nbytes)

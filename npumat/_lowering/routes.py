@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
-from npumat._dtypes import integer_range
+from npumat._dtypes import integer_range, is_float
 from npumat._lowering.operand_types import SCATTERED, OperandType, holds, sum_type
 from npumat._lowering.precision import type_after_compute
 from npumat._lowering.rounding import GROUP
@@ -41,6 +41,7 @@ RoundingStep = Literal["narrow", "normalize", "groups", "rotate"]
 Step = PlainStep | RoundingStep
 AS_CODES = ("codes", "integers")
 ROUNDING = get_args(RoundingStep)
+_SCALING = ("normalize", "groups", "rotate")
 
 
 class Request(NamedTuple):
@@ -55,6 +56,8 @@ class Request(NamedTuple):
     final: str | None = None
     #: Whether the caller allowed any of the routes of compute="fast".
     fast: bool = False
+    #: Whether rows will be added to B, which rules out any scale or cut that depends on all of K.
+    grows_rows: bool = False
 
 
 class Route(NamedTuple):
@@ -80,7 +83,9 @@ def routes(request: Request, modes: Sequence[Mode]) -> list[Route]:
     if request.fast:
         found += [_rounding_route(request, mode) for mode in modes if "fast" in mode.strategies]
         found += [_rounding_route(request, mode) for mode in usable]
-    unique = dict.fromkeys(filter(None, found))
+    unique = list(dict.fromkeys(filter(None, found)))
+    if request.grows_rows:
+        unique = [route for route in unique if not route.run and route.b not in _SCALING]
     return sorted(unique, key=lambda route: (_rank(request, route), _cost(request, route)))
 
 
@@ -91,12 +96,20 @@ def refusal(request: Request, modes: Sequence[Mode]) -> str:
         return reason
     if request.strategy != "auto" and routes(request._replace(strategy="auto"), modes):
         return f'it has no strategy="{request.strategy}" for {types}; "auto" would work'
+    if request.grows_rows and request.fast and routes(request._replace(grows_rows=False), modes):
+        return (
+            f'compute="fast" would scale each column of this {request.b.name} weight, and '
+            'grow="rows" changes the columns; use a float16 weight, or compute="float16"'
+        )
     for half in HALVES:
         if routes(request._replace(final=half), modes):
-            return f'it multiplies {types} only with out_dtype="{half}" and no bias'
+            return f'it multiplies {types} only with out_dtype="{half}" and no bias or activation'
     a, b = (type_after_compute(operand, "float16") for operand in (request.a, request.b))
     if routes(Request(a, b, lossy=True), modes):
-        return f'it cannot multiply {types} without loss; compute="float16" rounds the inputs'
+        remedy = 'compute="float16" rounds the inputs'
+        if is_float(request.a.name) and routes(Request(a, request.b), modes):
+            remedy += ", or give it a float16 a: out_dtype=np.float16 in the product that makes a"
+        return f"it cannot multiply {types} without loss; {remedy}"
     if sum_type(request.a, request.b).startswith("float") and routes(
         Request(a, b, fast=True), modes
     ):

@@ -6,7 +6,9 @@ import numpy as np
 from numpy import empty
 
 from npumat._dtypes import Array, DType
+from npumat._kernels.activation import activate
 from npumat._kernels.elementwise import convert, scale_sums
+from npumat._lowering.epilogue import NO_EPILOGUE, Epilogue
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _LONGEST_OFFSET_RUN = (2**31 - 1) // 255**2
@@ -34,22 +36,24 @@ def scaled(
     c: Array,
     rows: Array | None,
     columns: Array | None,
-    bias: Array | None,
+    fused: Epilogue | None,
     dtype: DType,
     out: Array | None = None,
 ) -> Array:
-    """`c`, which is scratch, times the scales of its rows and columns, plus a float32 bias [N].
+    """`c`, which is scratch, times the scales of its rows and columns, and through `fused`.
 
-    That is of float type `dtype`, and in `out` if it is of that type too. It is float64 if float32
-    could overflow between the two scales, and `c` itself if there is nothing to apply.
+    `fused` has at most a float32 bias [N] and an activation. The result is of float type `dtype`,
+    and in `out` if it is of that type too. It is float64 if float32 could overflow between the two
+    scales, and `c` itself if there is nothing to apply.
     """
-    if rows is None and columns is None and bias is None:
+    if rows is None and columns is None and fused is None:
         return c
+    bias, _, _, activation = fused or NO_EPILOGUE
     if (size := c.itemsize) <= 4 and dtype is not _FLOAT64:
         c = c if size == 4 else convert(c, _FLOAT32)
         if out is None or out.dtype is not dtype:
             out = c if c.dtype is dtype else empty(c.shape, dtype)
-        if scale_sums(c, rows, columns, bias, out):
+        if scale_sums(c, rows, columns, bias, out, activation):
             return out
     with np.errstate(all="ignore"):
         wide = c.astype(np.float64)
@@ -57,6 +61,8 @@ def scaled(
         wide *= 1 if columns is None else columns[..., None, :]
         if bias is not None:
             wide += bias
+    if activation:
+        activate(wide, activation)
     return wide
 
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from npumat import _arguments as arguments
 from npumat._arguments import Options, check_out, operand
 from npumat._devices.connection import Connection
-from npumat._devices.device import Device
-from npumat._devices.registry import DeviceLike, choose, parse
-from npumat._dtypes import Array, DType
+from npumat._devices.names import DeviceLike, parse
+from npumat._devices.registry import choose
+from npumat._dtypes import Array
+from npumat._engine.estimate import Work
 from npumat._engine.plan import Call, plan
+from npumat._engine.ranking import ranking_for
 from npumat._engine.run import outline, run
 from npumat._engine.weight import DeviceWeight
 from npumat._lowering.batches import reshape_rows, weight_rows
 from npumat._lowering.epilogue import Epilogue, check_wide_sums, reach
 from npumat._lowering.operand_types import Matrix
 from npumat._lowering.precision import apply_compute
+from npumat._ops.numpy_calls import Layer
+from npumat._ops.plans import Plan, explained
 
 
 def matmul(
@@ -27,21 +30,36 @@ def matmul(
     bias: Any = None,
     out: Array | None = None,
     out_dtype: Any = None,
-    compute: str | None = None,
+    compute: Any = None,
     strategy: str = "auto",
     device: DeviceLike = None,
     out_scale: Any = None,
     out_zero_point: Any = None,
+    activation: str | None = None,
 ) -> Array:
-    """`a @ b + bias`, with the shapes of np.matmul, on the first listed device that can do it.
+    """`activation(a @ b + bias)`, shaped as by np.matmul, on the first listed device that can.
 
     The operands may be arrays of any kind, or quantised arrays. Integers of up to 8 bits give
     exact int32; floats are summed in float32 (float64 if an operand is) and rounded once, to
     `out_dtype` if given. `compute` ("fast", "float16" or "int8") allows rounding the inputs.
-    `out_scale` and `out_zero_point` requantise the result to int8.
+    `out_scale` and `out_zero_point` requantise the result to int8. `b` may be a prepared weight.
     """
-    options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
-    return choose(parse(device), _multiply, _check(a, b, options, out))[0]
+    given = bias, out_dtype, compute, strategy, out_scale, out_zero_point, activation
+    if isinstance(b, Layer):
+        return b._matmul(a, out, _keywords(given, device))
+    options, choice = arguments.options(*given), parse(device)
+    job = _check(a, b, options, out)
+    if type(choice) is tuple:
+        return choose(choice, _multiply, job)[0]
+    return ranking_for(choice, _work(job)).choose(_multiply, job)[0]
+
+
+def _keywords(given: tuple[Any, ...], device: DeviceLike) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    keywords = dict(zip(arguments.KEYWORDS, given, strict=True), device=device)
+    if keywords["strategy"] == "auto":
+        del keywords["strategy"]
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 #: A, B as the engine takes it, the plan, the epilogue and `out`.
@@ -64,6 +82,11 @@ def _check(a: Any, b: Any, options: Options, out: Array | None) -> _Job:
     return a, b, call, options.epilogue, out
 
 
+def _work(job: _Job) -> Work:
+    _, b, call, *_ = job
+    return Work(call.signature, b.shape, call.rows, False)
+
+
 def _multiply(connection: Connection, job: _Job) -> Array:
     a, b, call, epilogue, out = job
     return run(DeviceWeight(connection, b), a, call, epilogue, out)
@@ -74,34 +97,6 @@ def _outline(connection: Connection, job: _Job) -> tuple[str, int]:
     return outline(DeviceWeight(connection, b), a, call)
 
 
-class Plan(NamedTuple):
-    """Where and how `matmul` would run."""
-
-    device: Device
-    strategy: str
-    #: The device's primitive product, and what the host does around it.
-    route: str
-    #: Why each earlier device of the list was passed over.
-    skipped: Mapping[str, str]
-    out_dtype: DType
-    #: What b takes in the form that the device gets, before padding.
-    weight_bytes: int
-
-    def __str__(self) -> str:
-        lines = {
-            "device": f"{self.device}{' (emulated)' if self.device.emulated else ''}",
-            "strategy": self.strategy,
-            "route": self.route,
-            "result": str(self.out_dtype),
-            "weight": f"{self.weight_bytes:,} bytes",
-        }
-        skips = [("skipped", f"{name}: {reason}") for name, reason in self.skipped.items()]
-        return "\n".join(f"{label:9}{text}" for label, text in [*lines.items(), *skips])
-
-
-Plan.__module__ = "npumat"  # what its pickles name
-
-
 def explain(
     a: Any,
     b: Any,
@@ -109,19 +104,21 @@ def explain(
     bias: Any = None,
     out: Array | None = None,
     out_dtype: Any = None,
-    compute: str | None = None,
+    compute: Any = None,
     strategy: str = "auto",
     device: DeviceLike = None,
     out_scale: Any = None,
     out_zero_point: Any = None,
+    activation: str | None = None,
 ) -> Plan:
     """The plan that `matmul` would follow with these arguments, or the error that it would raise.
 
     Only first-use checks and autotune's timings run on a device.
     """
-    options = arguments.options(bias, out_dtype, compute, strategy, out_scale, out_zero_point)
+    given = bias, out_dtype, compute, strategy, out_scale, out_zero_point, activation
+    if isinstance(b, Layer):
+        found: Plan = b._explain(a, out, _keywords(given, device))
+        return found
+    options, choice = arguments.options(*given), parse(device)
     job = _check(a, b, options, out)
-    (route, size), chosen, skipped = choose(parse(device), _outline, job)
-    if compute not in (None, "fast"):  # whose route says what it rounds
-        route += f'; inputs rounded as compute="{compute}" allows'
-    return Plan(chosen, strategy, route, skipped, job[2].signature.dtype, size)
+    return explained(ranking_for(choice, _work(job)), _outline, job, job[2], options.types)

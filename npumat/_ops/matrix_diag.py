@@ -11,7 +11,8 @@ import numpy as np
 from npumat._arrays import as_array, check_size
 from npumat._devices.connection import Connection
 from npumat._devices.first_use import check_matrix_diag
-from npumat._devices.registry import DeviceLike, choose, parse
+from npumat._devices.names import DeviceLike, parse
+from npumat._devices.registry import choose
 from npumat._dtypes import Array, DType, integer_range
 
 _ALIGNMENTS = ("RIGHT_LEFT", "LEFT_RIGHT", "LEFT_LEFT", "RIGHT_RIGHT")

@@ -10,11 +10,13 @@ from typing import Any
 
 from npumat._dtypes import Array
 from npumat._ffi.handles import close_all
-from npumat.backend import Backend, Experts, Mode, Weight
+from npumat.backend import Backend, Cpu, Experts, Mode, Weight
 from rknpu._backend import measure
+from rknpu._backend.cost import host_seconds
 from rknpu._backend.domains import Domains
 from rknpu._backend.memory import largest_weight
 from rknpu._backend.planner import plan
+from rknpu._backend.schedule import row_tiles
 from rknpu._backend.stacks import BorrowedStack, NpuExperts, matrices_of
 from rknpu._backend.tiling import Tiling
 from rknpu._backend.variants import Variant, alternatives, variants
@@ -31,11 +33,13 @@ class RknpuBackend(Backend):
     # Ragged both ways. The first gets normal A and C. The second gets native ones, and has rows
     # enough for three cores.
     check_shapes = ((5, 530, 40), (1030, 30, 20))
+    writes_in_place = True
 
     def __init__(
         self, npu: Connection, cores: tuple[int, ...], memory_limit: int | None, spread: bool
     ) -> None:
         self._npu, self._cores, self._spread = npu, cores, spread
+        self.cpu = npu.chip.cpu
         self._limit = largest_weight(memory_limit)
         self._variants = dict(_modes(variants(npu.chip, npu.version, len(cores), self._limit)))
         self._domains = Domains(npu, cores, memory_limit, spread)
@@ -49,21 +53,30 @@ class RknpuBackend(Backend):
         self._tiling(self._domains.bounded(self._variants[mode]), b)
 
     def load(self, mode: Mode, b: Array, *, keep: bool) -> Weight:
-        return self._load(self._variants[mode], [b], (), b if keep else None)
+        return self._load(self._variants[mode], [b], (), keep, b if keep else None)
 
     def load_batch(self, mode: Mode, b: Array, *, keep: bool) -> NpuWeight | BorrowedStack | None:
         """None if the matrices are too large to go together. Each of those fills every core."""
         variant, count = self._variants[mode], prod(b.shape[:-2])
+        if keep:
+            return self._keep_batch(variant, b, b)
         bounded = self._domains.bounded(variant)
         each = self._tiling(bounded, b, count).weight_bytes
-        if keep:
-            if self._spread and count * each > self._limit // 2:
-                return None
-            return self._load(variant, matrices_of(b), b.shape[:-2], b)
         group = min(_GROUP_PER_CORE, bounded.buffer // each) * variant.cores
         if not group:
             return None
-        return BorrowedStack(b, group, lambda some: self._load(variant, some, (len(some),), None))
+        return BorrowedStack(b, group, lambda some: self._load(variant, some, (len(some),)))
+
+    def load_writable(self, mode: Mode, b: Array) -> Weight | None:
+        variant = self._variants[mode]
+        return self._load(variant, [b], (), True) if b.ndim == 2 else self._keep_batch(variant, b)
+
+    def estimate(self, mode: Mode, shape: tuple[int, int, int, int], keep: bool, cpu: Cpu) -> float:
+        count, m, k, n = shape
+        tiling = plan(self._variants[mode], k, n, count)
+        loaded = 0 if keep else count * tiling.weight_bytes
+        host = host_seconds(self._npu.chip, count * m * (k + n), loaded, cpu)
+        return row_tiles(tiling, m, count).seconds + host
 
     def load_experts(self, w: Array, strategy: str, *, keep: bool) -> Experts | None:
         for mode in self._variants:
@@ -115,13 +128,27 @@ class RknpuBackend(Backend):
     def close(self) -> None:
         close_all([self._dispatcher, self._domains])
 
+    def _keep_batch(
+        self, variant: Variant, b: Array, values: Array | None = None
+    ) -> NpuWeight | None:
+        count = prod(b.shape[:-2])
+        each = self._tiling(self._domains.bounded(variant), b, count).weight_bytes
+        if self._spread and count * each > self._limit // 2:
+            return None
+        return self._load(variant, matrices_of(b), b.shape[:-2], True, values)
+
     def _load(
-        self, variant: Variant, matrices: list[Array], batch: tuple[int, ...], kept: Array | None
+        self,
+        variant: Variant,
+        matrices: list[Array],
+        batch: tuple[int, ...],
+        keep: bool = False,
+        values: Array | None = None,
     ) -> NpuWeight:
-        """`kept` is the whole weight if it is to be kept, and so worth a look at its values."""
+        """`values` is the whole weight, if it will stay as it is and so is worth a look."""
         count = len(matrices)
-        tiling = partial(self._tiling, b=matrices[0], count=count, values=kept, resident=count)
-        cache, allocation = self._domains.allocate(variant, tiling, count, kept is not None)
+        tiling = partial(self._tiling, b=matrices[0], count=count, values=values, resident=count)
+        cache, allocation = self._domains.allocate(variant, tiling, count, keep)
         return NpuWeight(cache, allocation, self._dispatcher, self._totals, matrices, batch)
 
     def _tiling(

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
+import numpy as np
+
+from npumat._dtypes import Array
 from npumat._ffi.handles import Handle, close_all
 from rknpu._backend.core_context import Block
 from rknpu._backend.memory import Extent
@@ -20,8 +24,10 @@ class Allocation:
         self.tiling, self.count, self.keep = tiling, count, keep
         self.nbytes = count * tiling.weight_bytes
         self.blocks: list[Block] = []
-        #: The weight's own cache, by M. It is cleared when any context is closed.
-        self.programs: dict[int, Any] = {}
+        #: The weight's own cache, by M and Span. It is cleared when any context is closed.
+        self.programs: dict[Any, Any] = {}
+        #: For each block that was written to since it was flushed, which of its tiles were.
+        self.written: dict[Block, Array] = {}
         self._windows: list[Handle[Any]] = []
 
     def block(self, matrix: int, part: int, chunk: int) -> Block:
@@ -48,10 +54,29 @@ class Allocation:
             calls.lock.shared(calls.sync, npu.owner.value, window.value, TO_DEVICE)
         return self.nbytes
 
+    def flush_written(self, npu: Connection) -> int:
+        """As `flush`, for those tiles alone. After a failure, the rest are still to do."""
+        calls, flushed = npu.calls, 0
+        for block, tiles in list(self.written.items()):
+            if calls.has_sync:
+                tile_bytes = block.bytes.size // tiles.size
+                edges = np.flatnonzero(np.diff(tiles.ravel(), prepend=False, append=False))
+                for start, stop in (edges * tile_bytes).reshape(-1, 2).tolist():
+                    window = block.extent.window(calls, npu.owner, start, stop - start)
+                    with closing(window):
+                        calls.lock.shared(calls.sync, npu.owner.value, window.value, TO_DEVICE)
+                    flushed += stop - start
+            else:
+                for context in block.binds:
+                    context.unbind(block)
+            del self.written[block]
+        return flushed
+
     def close(self) -> None:
         things: list[Any] = [*self._windows, *self.blocks]
         self._windows, self.blocks = [], []
         self.programs.clear()
+        self.written.clear()
         close_all(things)
 
     def _stretches(self) -> Iterator[tuple[Extent, int]]:

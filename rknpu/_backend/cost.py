@@ -10,10 +10,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from npumat._arrays import round_up
+from npumat.backend import Cpu
 from rknpu._chips import BITS, Chip, Tile, Type, nbytes
 
 _BANK = 32 << 10
 _LINE = 64
+#: The cycles of all the CPU's cores that pass during the Python around a call, and around a load.
+_CALL_CYCLES, _LOAD_CYCLES = 5e5, 15e5
+#: How often packing B moves its bytes: it is read, written and flushed.
+_PACKING_PASSES = 3
 
 
 class BlockShape(NamedTuple):
@@ -87,6 +92,13 @@ def product_seconds(chip: Chip, loads: list[float], read: int, extra_sums: int) 
     woken = sum(load > speed.submit / 2 for load in loads) - 1
     host = woken * speed.wake + extra_sums * speed.host_add
     return max(*loads, read / speed.bandwidth) + host
+
+
+def host_seconds(chip: Chip, elements: int, loaded: int, cpu: Cpu) -> float:
+    """Around the runs of one call: for the `elements` of A and C, and the `loaded` bytes of B."""
+    cycles = _CALL_CYCLES + (_LOAD_CYCLES if loaded else 0)
+    packing = _PACKING_PASSES * loaded / cpu.bandwidth
+    return cycles / cpu.cycles + elements * chip.speed.host_add + packing
 
 
 def limit_seconds(block: BlockShape, m: int, cores: int) -> float:

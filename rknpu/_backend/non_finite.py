@@ -10,17 +10,23 @@ from npumat._dtypes import Array
 from rknpu._backend.schedule import Rows
 
 
+def count_non_finite(b: Array) -> Array:
+    """For each column."""
+    counts: Array = (~np.isfinite(b)).sum(axis=0, dtype=np.int32)
+    return counts
+
+
 def restore(
     products: Sequence[Rows],
     a: Array,
-    columns: Mapping[int, Array],
+    counts: Mapping[int, Array],
     out: Array,
     multiply: Callable[[Array], object],
 ) -> None:
     """Put NaN in `out` where the NPU made a finite sum of a row or a column that has NaN or inf.
 
-    `columns` lists those of each matrix of B. The other rows of `a` go through `multiply` again,
-    which writes to `out`, so that they cannot have been spoiled.
+    `counts` has `count_non_finite` of some matrices of B. The other rows of `a` go through
+    `multiply` again, which writes to `out`, so that they cannot have been spoiled.
     """
     stack, sums = (x[None] if x.ndim == 2 else x for x in (a, out))
     rows = np.zeros(stack.shape[:2], bool)
@@ -32,9 +38,9 @@ def restore(
         multiply(np.where(rows.reshape(*a.shape[:-1], 1), a.dtype.type(0), a))
     sums[rows] = _never_finite(reached)
     for b, index, top, height in products:
-        if b in columns:
-            tile = sums[index, top : top + height]
-            tile[:, columns[b]] = _never_finite(tile[:, columns[b]])
+        if b in counts:
+            tile, columns = sums[index, top : top + height], np.flatnonzero(counts[b])
+            tile[:, columns] = _never_finite(tile[:, columns])
 
 
 def _never_finite(sums: Array) -> Array:

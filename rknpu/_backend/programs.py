@@ -11,6 +11,8 @@ from rknpu._backend.core_context import CoreContext, overlaps
 from rknpu._backend.schedule import Rows, Run, schedule
 from rknpu._host.dispatch import Job, Program
 
+_LEAST_SIZE = 8
+
 
 class Product(NamedTuple):
     """A program, and what running it once adds to the accounts."""
@@ -22,10 +24,23 @@ class Product(NamedTuple):
     #: Of A and C.
     synced_bytes: int
 
+    @property
+    def size(self) -> int:
+        """In runs. Any program takes as much memory as a few."""
+        return max(sum(count for _, count in self.runs), _LEAST_SIZE)
 
-def build(cache: Cache, allocation: Allocation, products: Sequence[Rows]) -> Product:
+
+class Span(NamedTuple):
+    """The blocks of each matrix that a product uses: its first `chunks`, in some of its parts."""
+
+    chunks: int
+    first_part: int
+    parts: int
+
+
+def build(cache: Cache, allocation: Allocation, span: Span, products: Sequence[Rows]) -> Product:
     """It is valid until the cache closes a context."""
-    tiling = allocation.tiling
+    tiling = allocation.tiling._replace(chunks=span.chunks, parts=span.parts)
     queues = dict(zip(cache.cores, schedule(tiling, products), strict=False))
     contexts = {
         core: {m: cache.context(tiling, core, m) for m in dict.fromkeys(run.m for run in runs)}
@@ -35,7 +50,7 @@ def build(cache: Cache, allocation: Allocation, products: Sequence[Rows]) -> Pro
     several = any(len(runs) > 1 for runs in queues.values())
     overlapped = several and any(overlaps(tiling.block, m) for m, _ in used)
     slots = min(len(context.scratch) for _, context in used) if overlapped else 1
-    jobs = [_jobs(allocation, runs, contexts[core], slots) for core, runs in queues.items()]
+    jobs = [_jobs(allocation, span, runs, contexts[core], slots) for core, runs in queues.items()]
     rows = sum(run.m for runs in queues.values() for run in runs)
     return Product(
         Program(jobs, slots),
@@ -46,12 +61,16 @@ def build(cache: Cache, allocation: Allocation, products: Sequence[Rows]) -> Pro
 
 
 def _jobs(
-    allocation: Allocation, runs: list[Run], contexts: dict[int, CoreContext], slots: int
+    allocation: Allocation,
+    span: Span,
+    runs: list[Run],
+    contexts: dict[int, CoreContext],
+    slots: int,
 ) -> list[Job]:
-    shape, chunks, jobs = allocation.tiling.block, allocation.tiling.chunks, []
+    shape, chunks, jobs = allocation.tiling.block, span.chunks, []
     aside = True  # for as long as the queue is finishing a tile that another queue began
     for index, ((b, a, top, rows), m, part, chunk) in enumerate(runs):
-        context, block = contexts[m], allocation.block(b, part, chunk)
+        context, block = contexts[m], allocation.block(b, span.first_part + part, chunk)
         if block not in context.blocks:
             context.attach(block)
         buffers, before, after = context.slots[m][index % slots]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -16,8 +17,8 @@ from rknpu._backend.allocation import Allocation
 from rknpu._backend.cache import Cache
 from rknpu._backend.core_context import Block
 from rknpu._backend.memory import drop_traceback_views
-from rknpu._backend.non_finite import restore
-from rknpu._backend.programs import Product, build
+from rknpu._backend.non_finite import count_non_finite, restore
+from rknpu._backend.programs import Product, Span, build
 from rknpu._backend.schedule import Rows
 from rknpu._capi import failure
 from rknpu._host import layout
@@ -29,8 +30,8 @@ _QUEUED_CALLS = (
     "rknn_mem_sync",
     "rknn_matmul_set_dynamic_shape",
 )
-#: A weight keeps its programs for this many M, if each has no more than this many runs.
-_KEPT_PROGRAMS, _KEPT_RUNS = 4, 128
+#: A weight keeps its latest programs, as far as they have this many runs, each and in all.
+_KEPT_RUNS, _KEPT_RUNS_IN_ALL = 128, 512
 
 
 @dataclass(slots=True)
@@ -38,6 +39,8 @@ class Totals:
     #: By core.
     runs: list[int]
     weights_packed: int = 0
+    #: Bytes of B written in the NPU's layout.
+    packed_bytes: int = 0
     #: Bytes of B flushed from the CPU's caches, by packing and by binding it.
     flushed_bytes: int = 0
     #: Bytes of A and C that were synced.
@@ -64,9 +67,11 @@ class NpuWeight(Weight):
         self._cache, self._dispatcher, self._totals = cache, dispatcher, totals
         self._allocation: Allocation | None = allocation
         self._shape, self._dtype = (*batch, *matrices[0].shape), matrices[0].dtype
-        #: Which columns have NaN or inf, for each matrix in which some do.
+        #: How often each column has NaN or inf, for each matrix in which some do.
         self._non_finite: dict[int, Array] = {}
-        self.nbytes = allocation.nbytes
+        tiling = allocation.tiling
+        self._span = Span(tiling.chunks, 0, tiling.parts)
+        self.nbytes, self.column_step = allocation.nbytes, tiling.block.n * tiling.cores
         try:
             self._pack(matrices)
         except BaseException as error:
@@ -91,10 +96,36 @@ class NpuWeight(Weight):
         b, shape = np.empty(self._shape, self._dtype), self._open().tiling.block
         nibbles = shape.type.b == "int4"
         for index, matrix in enumerate(b.reshape(-1, *b.shape[-2:])):
-            for block, piece in self._pieces(index, matrix):
+            for block, piece, *_ in self._pieces(index, matrix):
                 whole = layout.unpack_b(block.bytes, shape.k, shape.n, shape.tile, b.dtype, nibbles)
                 piece[...] = whole[: piece.shape[0], : piece.shape[1]]
         return b
+
+    def window(self, rows: int, columns: slice) -> NpuWeight:
+        _, _, k, n, _ = self._open().tiling.block
+        window, first = copy(self), columns.start // n
+        window._span = Span(-(-rows // k), first, -(-columns.stop // n) - first)
+        counts = {index: each[columns] for index, each in self._non_finite.items()}
+        window._non_finite = {index: each for index, each in counts.items() if each.any()}
+        return window
+
+    def write(self, b: Array, row: int, column: int) -> None:
+        """Only on the CPU's side. The next product flushes it."""
+        allocation, totals, start = self._open(), self._totals, perf_counter()
+        _, type_, k, n, _ = shape = allocation.tiling.block
+        tile, nibbles = shape.tile, type_.b == "int4"
+        grid = n // tile.n, k // tile.k
+        for index, matrix in enumerate(b.reshape(-1, *b.shape[-2:])):
+            for block, piece, top, left in self._pieces(index, matrix, row, column):
+                before, touched = layout.exchange_b(
+                    block.bytes, k, tile, nibbles, top % k, left % n, piece
+                )
+                written = allocation.written.setdefault(block, np.zeros(grid, bool))
+                written[touched] = True
+                totals.packed_bytes += written[touched].size * shape.nbytes // written.size
+                if b.dtype.kind == "f":
+                    self._recount(index, left, before, piece)
+        totals.pack_seconds += perf_counter() - start
 
     def close(self) -> None:
         allocation, self._allocation = self._allocation, None
@@ -106,26 +137,41 @@ class NpuWeight(Weight):
             raise ValueError("the prepared weight is closed")
         return self._allocation
 
-    def _pieces(self, index: int, b: Array) -> Iterator[tuple[Block, Array]]:
+    def _pieces(
+        self, index: int, b: Array, row: int = 0, column: int = 0
+    ) -> Iterator[tuple[Block, Array, int, int]]:
+        """For `b` at that place in a matrix: each block, its piece of `b`, and where that is."""
         allocation = self._open()
-        tiling, k, n = allocation.tiling, allocation.tiling.block.k, allocation.tiling.block.n
-        for part in range(tiling.parts):
-            for chunk in range(tiling.chunks):
-                piece = b[chunk * k : (chunk + 1) * k, part * n : (part + 1) * n]
-                yield allocation.block(index, part, chunk), piece
+        (_, _, k, n, _), (height, width) = allocation.tiling.block, b.shape
+        for part in range(column // n, -(-(column + width) // n)):
+            for chunk in range(row // k, -(-(row + height) // k)):
+                top, left = max(row, chunk * k), max(column, part * n)
+                bottom, right = (chunk + 1) * k, (part + 1) * n
+                piece = b[top - row : bottom - row, left - column : right - column]
+                yield allocation.block(index, part, chunk), piece, top, left
+
+    def _recount(self, index: int, column: int, before: Array, after: Array) -> None:
+        counts = self._non_finite.get(index)
+        if counts is None:
+            if np.isfinite(after).all():
+                return
+            counts = self._non_finite[index] = np.zeros(self._shape[-1], np.int32)
+        change = count_non_finite(after) - count_non_finite(before)
+        counts[column : column + len(change)] += change
 
     def _pack(self, matrices: Sequence[Array]) -> None:
         shape, totals, start = self._open().tiling.block, self._totals, perf_counter()
         nibbles = shape.type.b == "int4"
         for index, b in enumerate(matrices):
             non_finite = False
-            for block, piece in self._pieces(index, b):
+            for block, piece, *_ in self._pieces(index, b):
                 non_finite |= layout.pack_b(
                     piece, block.bytes, shape.k, shape.n, shape.tile, nibbles
                 )
             if non_finite:
-                self._non_finite[index] = np.flatnonzero(~np.isfinite(b).all(axis=0))
+                self._non_finite[index] = count_non_finite(b)
         totals.flushed_bytes += self._open().flush(self._cache.npu)
+        totals.packed_bytes += self.nbytes
         totals.weights_packed += len(matrices)
         totals.pack_seconds += perf_counter() - start
 
@@ -134,16 +180,19 @@ class NpuWeight(Weight):
 
     def _product(self, products: Sequence[Rows] | None, a: Array) -> Product:
         allocation, cache, m = self._open(), self._cache, a.shape[-2]
+        if allocation.written:
+            self._totals.flushed_bytes += allocation.flush_written(cache.npu)
         cache.job += 1
         if products is not None:
-            return build(cache, allocation, products)
-        product: Product | None = allocation.programs.get(m)
+            return build(cache, allocation, self._span, products)
+        programs: dict[tuple[int, Span], Product] = allocation.programs
+        product = programs.get((m, self._span))
         if product is None:
-            product = build(cache, allocation, self._pairs(a))
-            if sum(count for _, count in product.runs) <= _KEPT_RUNS:
-                if len(allocation.programs) == _KEPT_PROGRAMS:
-                    del allocation.programs[next(iter(allocation.programs))]
-                allocation.programs[m] = product
+            product = build(cache, allocation, self._span, self._pairs(a))
+            if product.size <= _KEPT_RUNS:
+                programs[m, self._span] = product
+                while sum(each.size for each in programs.values()) > _KEPT_RUNS_IN_ALL:
+                    del programs[next(iter(programs))]
         for context in product.contexts:
             context.used = cache.job
         return product

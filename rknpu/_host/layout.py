@@ -41,6 +41,28 @@ def unpack_b(
     return tiles.transpose(1, 3, 0, 2).reshape(k, n)
 
 
+def exchange_b(
+    raw: Array, k: int, tile: tuple[int, int], nibbles: bool, row: int, column: int, b: Array
+) -> tuple[Array, tuple[slice, slice]]:
+    """Overwrite part of the matrix of `k` rows that `pack_b` wrote to `raw`.
+
+    Returns the values that were there, and the tiles that changed, as an index [N / n, K / k].
+    """
+    (tile_n, tile_k), (height, width) = tile, b.shape
+    touched = (
+        slice(column // tile_n, -(-(column + width) // tile_n)),
+        slice(row // tile_k, -(-(row + height) // tile_k)),
+    )
+    tiles = raw.reshape(-1, k // tile_k, tile_n * tile_k * b.itemsize >> nibbles)[touched]
+    stored, n, k = tiles.flatten(), len(tiles) * tile_n, tiles.shape[1] * tile_k
+    values = np.array(unpack_b(stored, k, n, tile, b.dtype, nibbles))
+    place = values[row % tile_k :, column % tile_n :][:height, :width]
+    before, place[...] = place.copy(), b
+    pack_b(values, stored, k, n, tile, nibbles)
+    tiles[...] = stored.reshape(tiles.shape)
+    return before, touched
+
+
 def pack_a(a: Array, out: Array, m: int, k: int, group: int, nibbles: bool) -> bool:
     """As `pack_b`, for `a` padded to `m` by `k`."""
     if (kernels := native("layout", "rknpu._host")) is not None:

@@ -11,9 +11,11 @@ from npumat import _arguments as arguments
 from npumat._arguments import OptionTypes
 from npumat._arrays import check_size
 from npumat._devices.connection import Connection
-from npumat._devices.registry import DeviceLike, choose, parse
+from npumat._devices.names import DeviceLike, parse
+from npumat._devices.registry import choose
 from npumat._dtypes import Array, DType, name_of
 from npumat._engine.plan import Call, Signature, signature
+from npumat._engine.ranking import ranking_for
 from npumat._engine.run import run
 from npumat._engine.weight import DeviceWeight
 from npumat._kernels.elementwise import convert
@@ -35,7 +37,7 @@ def grouped_matmul_backward(
     *,
     offsets: Any = None,
     out_dtype: Any = None,
-    compute: str | None = None,
+    compute: Any = None,
     strategy: str = "auto",
     device: DeviceLike = None,
 ) -> tuple[Array, Array]:
@@ -44,16 +46,16 @@ def grouped_matmul_backward(
     Padding rows and experts without rows get exact zeros.
     """
     choice = parse(device)
-    types = arguments.options(None, out_dtype, compute, strategy, None, None).types
+    types = arguments.options(None, out_dtype, compute, strategy).types
     w, given, shape = check_weights(w)
     job = check_job(x, shape, given, row_experts, offsets, types)
     grads = floats(grad, "grad")
     if grads.shape != (job.rows, shape[1]):
         raise ValueError(f"grad must have shape {(job.rows, shape[1])}, not {grads.shape}")
     check_size(shape, 4, "dweights")
-    dinput, dweights = choose(choice, partial(_backward, w, job.routing.gather(grads), types), job)[
-        0
-    ]
+    backward = partial(_backward, w, job.routing.gather(grads), types)
+    order = ranking_for(choice, job.work(shape, kept=False)).order  # as for the forward pass
+    dinput, dweights = choose(order, backward, job)[0]
     return job.routing.scatter(dinput, job.rows), dweights
 
 

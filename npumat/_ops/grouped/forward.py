@@ -10,9 +10,10 @@ import numpy as np
 
 from npumat import _arguments as arguments
 from npumat._devices.connection import Connection
-from npumat._devices.registry import DeviceLike, choose, parse
+from npumat._devices.names import DeviceLike, parse
 from npumat._dtypes import Array
 from npumat._engine.plan import Call
+from npumat._engine.ranking import ranking_for
 from npumat._engine.run import run
 from npumat._engine.weight import DeviceWeight
 from npumat._lowering.batches import take
@@ -29,7 +30,7 @@ def grouped_matmul(
     *,
     offsets: Any = None,
     out_dtype: Any = None,
-    compute: str | None = None,
+    compute: Any = None,
     strategy: str = "auto",
     device: DeviceLike = None,
 ) -> Array:
@@ -39,7 +40,7 @@ def grouped_matmul(
     [E+1] does the same for rows that are sorted by expert. `w` may be quantised along K.
     """
     choice = parse(device)
-    types = arguments.options(None, out_dtype, compute, strategy, None, None).types
+    types = arguments.options(None, out_dtype, compute, strategy).types
     w, given, shape = check_weights(w)
     job = check_job(x, shape, given, row_experts, offsets, types)
 
@@ -54,7 +55,8 @@ def grouped_matmul(
                 return y
         return by_expert(job, shape[1], expert)
 
-    return job.routing.scatter(choose(choice, multiply, job)[0], job.rows)
+    y = ranking_for(choice, job.work(shape, kept=False)).choose(multiply, job)[0]
+    return job.routing.scatter(y, job.rows)
 
 
 def by_expert(job: Job, n: int, expert: Callable[[int], DeviceWeight]) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from npumat._arguments import OptionTypes, operand
 from npumat._arrays import as_array, check_size
 from npumat._dtypes import Array, is_float, name_of
+from npumat._engine.estimate import Work
 from npumat._engine.plan import Signature, signature
 from npumat._lowering.batches import Shape
 from npumat._lowering.operand_types import Matrix, OperandType, plain_type
@@ -24,6 +25,11 @@ class Job(NamedTuple):
     rows: int
     routing: Routing
     signature: Signature
+
+    def work(self, w_shape: Shape, kept: bool) -> Work:
+        """As if the experts that have rows had equally many."""
+        used = max(len(self.routing.experts), 1)
+        return Work(self.signature, (used, *w_shape[1:]), -(-len(self.x) // used), kept)
 
 
 def floats(x: Any, name: str) -> Array:

@@ -8,7 +8,8 @@ from typing import Any
 
 from npumat._devices.connection import Connection
 from npumat._devices.first_use import check_backward, check_experts
-from npumat._devices.guard import Guard, WeightHandle
+from npumat._devices.guard import Guard
+from npumat._devices.weight_handle import WeightHandle
 from npumat._dtypes import Array, DType, name_of
 from npumat._engine.plan import Signature
 from npumat._ops.grouped.job import Job

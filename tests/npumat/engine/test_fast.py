@@ -42,7 +42,8 @@ def test_weights_stay_at_their_packed_size_on_emu(format):
     b = nm.quantize(B, format, axis=0, group_size=32)
     with nm.prepare(b, compute="fast", device="emu") as layer:
         layer(A)
-        [loaded] = layer._weight._loaded.values()
+        [weight] = layer._placements.held.values()
+        [loaded] = weight._forms.values()
         [(handle, *_)] = loaded.parts
         assert handle._loaded.nbytes == b.nbytes
 

@@ -5,6 +5,8 @@
 
 #include "columns.h"
 #include "elementwise.h"
+
+#include "activation.h"
 #include "epilogue.h"
 
 #include "block_product.h"

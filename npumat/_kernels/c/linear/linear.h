@@ -26,9 +26,11 @@ typedef struct {
     int exponent_bits, mantissa_bits, largest;
 } minifloat;
 
-/* out = sums * rows[M,1] * columns[N] + bias[N], as a `type`. Each of the three may be absent. */
+enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU };
+
+/* out = activation(sums * rows[M,1] * columns[N] + bias[N]), as a `type`. Any may be absent. */
 typedef struct {
-    int wanted, integers, type;
+    int wanted, integers, type, activation;
     nm_array rows, columns, bias;
 } epilogue;
 

@@ -58,15 +58,28 @@ static const char *first_name(PyObject *const *args, Py_ssize_t count, Py_ssize_
     return require(count == expected, "wrong number of arguments") ? PyUnicode_AsUTF8(*args) : NULL;
 }
 
-/* A converter for PyArg_ParseTuple's "O&": (type, rows, columns, bias), or None. */
+/* A converter for PyArg_ParseTuple's "O&": the name of an activation, or None. */
+static int parse_activation(PyObject *object, void *to) {
+    static const char *names[] = {
+        [RELU] = "relu", [GELU] = "gelu", [GELU_TANH] = "gelu_tanh", [SILU] = "silu"};
+    int *activation = to;
+    if (object == Py_None) return 1;
+    for (*activation = RELU; *activation <= SILU && PyUnicode_Check(object); ++*activation) {
+        if (!PyUnicode_CompareWithASCIIString(object, names[*activation])) return 1;
+    }
+    return require(0, "there is no such activation");
+}
+
+/* Likewise: (type, rows, columns, bias, activation), or None. */
 static int parse_epilogue(PyObject *object, void *to) {
     epilogue *e = to;
     const char *type;
     e->wanted = object != Py_None;
     return !e->wanted ||
            (require(PyTuple_Check(object), "an epilogue is a tuple") &&
-            PyArg_ParseTuple(object, "sO&O&O&", &type, nm_optional, &e->rows, nm_optional,
-                             &e->columns, nm_optional, &e->bias) &&
+            PyArg_ParseTuple(object, "sO&O&O&|O&", &type, nm_optional, &e->rows, nm_optional,
+                             &e->columns, nm_optional, &e->bias, parse_activation,
+                             &e->activation) &&
             find_float(type, &e->type));
 }
 
@@ -280,26 +293,27 @@ static PyObject *py_quantize_rows(PyObject *self, PyObject *const *args, Py_ssiz
 }
 
 static PyObject *py_scale_sums(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    const char *name = first_name(args, count, 7);
+    const char *name = first_name(args, count, 8);
     const char *type = name ? PyUnicode_AsUTF8(args[2]) : NULL;
     nm_array sums = {0}, out = {0};
     epilogue e = {.integers = name && !strcmp(name, "int32")};
     int ok = type && find_float(type, &e.type) && nm_input(args[1], &sums) &&
              nm_output(args[3], &out) && nm_optional(args[4], &e.rows) &&
              nm_optional(args[5], &e.columns) && nm_optional(args[6], &e.bias) &&
-             nm_check(&sums, "c", -1, -1, 4, NM_ROWS) &&
+             parse_activation(args[7], &e.activation) && nm_check(&sums, "c", -1, -1, 4, NM_ROWS) &&
              check_out(&e, &out, sums.rows, sums.cols);
     nm_task task = best_kernels()->finish_rows;
     finishing f = {&e, &sums, &out};
     int moderate = ok && is_moderate(&e);
     ptrdiff_t m = out.rows, n = out.cols;
-    if (moderate) WITHOUT_GIL(m * n, nm_parallel_for(m, nm_grain(n), task, &f))
+    ptrdiff_t grain = nm_grain(e.activation > RELU ? 4 * n : n);
+    if (moderate) WITHOUT_GIL(m * n, nm_parallel_for(m, grain, task, &f))
     nm_release(&sums), nm_release(&out), release_epilogue(&e);
     return ok ? PyBool_FromLong(moderate) : NULL;
 }
 
-/* An epilogue is (out's type, rows, columns, bias) or None. False means that its scales are too
- * extreme, and nothing was done. */
+/* An epilogue is (out's type, rows, columns, bias, activation) or None. False means that its scales
+ * are too extreme, and nothing was done. */
 static PyMethodDef methods[] = {
     {"multiply_rows", py_multiply_rows, METH_VARARGS,
      "(a[M,K], out[M,N], epilogue, format, b[N,K], scales, scale_type, zero_points, group_size)"},
@@ -311,7 +325,7 @@ static PyMethodDef methods[] = {
     {"convert", py_convert, METH_VARARGS,
      "(type, x, type, out) -> whether float16 made a finite value infinite"},
     {"quantize_rows", FAST(py_quantize_rows), "(type, x, codes, scales, a rotation's signs)"},
-    {"scale_sums", FAST(py_scale_sums), "(type, c, type, out, rows, columns, bias)"},
+    {"scale_sums", FAST(py_scale_sums), "(type, c, type, out, rows, columns, bias, activation)"},
     {0},
 };
 

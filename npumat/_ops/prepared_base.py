@@ -1,0 +1,93 @@
+"""What `Prepared` and `PreparedGrouped` share: their attributes, and their pickles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from npumat import _arguments as arguments
+from npumat._arguments import Options
+from npumat._devices.device import Device
+from npumat._devices.names import DeviceLike, as_given, default_device
+from npumat._dtypes import DType, by_name
+from npumat._engine.placements import Placements
+from npumat._ffi.handles import Closing
+from npumat._lowering.batches import Shape
+from npumat._lowering.operand_types import SCATTERED, OperandType
+from npumat._ops.defaults import defaults
+
+#: Format 2 adds `activation` and `grow`. A weight that has neither is still written as format 1.
+PICKLE_VERSION = 2
+
+
+class PreparedBase(Closing):
+    """A subclass is made from its pickled parts."""
+
+    _placements: Placements[Any]
+
+    def __init__(
+        self,
+        shape: Shape,
+        given: OperandType,
+        options: Options,
+        device: DeviceLike,
+        was: str | None,
+    ) -> None:
+        if was not in (None, given.name):  # a pickle holds the weight after `compute`
+            given = OperandType(str(was), SCATTERED if OperandType(str(was)).quantized else 0)
+        self._shape, self._given, self._options, self._closed = shape, given, options, False
+        self._request = as_given(default_device.get() if device is None else device)
+
+    @property
+    def device(self) -> Device:
+        """Where it is. With `device="a|b"`, where the latest call ran."""
+        return self._placements.device
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the weight, as it was given or has grown."""
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the weight as it was given; float32 if it was quantised."""
+        return by_name("float32" if self._given.quantized else self._given.name)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds now, on its devices and on the host."""
+        return self._placements.nbytes
+
+    def close(self) -> None:
+        """Free the weight. Harmless when repeated."""
+        self._closed = True
+        self._placements.close()
+
+    def _contents(self) -> dict[str, Any]:
+        """The "weight" after `compute`, in that shape, and any further arguments that make it."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        where = "|".join(map(str, self._placements.devices))
+        state = "closed" if self._closed else f"on {where}"
+        return f"<npumat.{type(self).__name__} {self._given.name} {self._shape} {state}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {"type": self._given.name, "device": self._request}
+        state |= self._options.keywords() | self._contents()
+        newer = state["activation"] or "grow" in state
+        return {"version": PICKLE_VERSION if newer else 1} | state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > PICKLE_VERSION:
+            raise ValueError(
+                f"this pickle has format {state['version']}; upgrade npumat to read it"
+            )
+        keywords = {name: state.get(name) for name in arguments.KEYWORDS}
+        if keywords["out_zero_point"] is not None:  # format 1 may hold it as float64
+            keywords["out_zero_point"] = state["out_zero_point"].astype(np.int64)
+        with defaults(compute=None):
+            options = arguments.options(**keywords)
+        more = {"grow": state["grow"]} if "grow" in state else {}
+        self.__init__(state["weight"], options, state["device"], state["type"], **more)  # type: ignore[misc]
