@@ -38,11 +38,11 @@ def is_numeric(dtype: DType) -> bool:
 
 
 def _foreign(x: Any, name: str) -> Array:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(x, torch.Tensor):
+    # Either module may be absent, or half imported by another thread.
+    torch, masked = sys.modules.get("torch"), sys.modules.get("numpy.ma.core")
+    if isinstance(x, getattr(torch, "Tensor", ())):
         return _from_torch(torch, x, name)
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and _has_masked(masked, x, _DEEPEST):
+    if hasattr(masked, "MaskedArray") and _has_masked(masked, x, _DEEPEST):
         raise TypeError(f"{name} has masked elements; choose their value with {name}.filled()")
     try:
         if isinstance(x, bytes):
@@ -59,7 +59,7 @@ def _foreign(x: Any, name: str) -> Array:
 def _has_masked(masked: Any, x: Any, depth: int) -> bool:
     """Whether `x`, or anything in its nested lists, has a mask that np.asarray would drop."""
     if not isinstance(x, (list, tuple)):
-        return bool(masked.is_masked(x))
+        return isinstance(x, masked.MaskedArray) and bool(masked.is_masked(x))
     if not any(issubclass(kind, (list, tuple, masked.MaskedArray)) for kind in set(map(type, x))):
         return False
     if not depth:  # a list that holds itself, say

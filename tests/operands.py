@@ -1,11 +1,26 @@
 """Seeded operands for tests."""
 
+import math
+
 import numpy as np
 from hypothesis import strategies as st
 
 from npumat._dtypes import by_name
 
 LAYOUTS = ("c", "fortran", "stepped", "reversed", "read-only", "swapped", "unaligned")
+
+
+def _sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+#: In float64. (1 + tanh(y)) / 2 is the sigmoid of 2y, which keeps its digits in the left tail.
+ACTIVATIONS = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
+    "gelu_tanh": lambda x: x * _sigmoid(2 * (2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    "silu": lambda x: x * _sigmoid(x),
+}
 
 
 def random(shape, dtype, seed=0):

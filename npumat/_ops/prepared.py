@@ -138,7 +138,8 @@ class Prepared(PreparedBase, Layer):
         """Keep only the first `n` columns or rows."""
         growth, n = self._growing("truncate"), as_integer(n, "n")
         with self._lock.here():
-            if not 0 <= n <= (length := self._shape[growth.axis]):
+            length = self._shape[growth.axis]
+            if not 0 <= n <= length:
                 raise ValueError(f"n must be from 0 to the {length} {growth.name}, not {n}")
             self._change(lambda weight, undo: weight.plan_truncate(n, undo), n, 0)
 

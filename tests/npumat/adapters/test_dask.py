@@ -50,6 +50,19 @@ def test_it_equals_one_device_and_prepares_each_part_once(client, split):
         layer(a)
 
 
+@pytest.mark.parametrize("split", ["columns", "rows"])
+def test_topk_and_numpys_calls_equal_one_devices(client, split):
+    b, options = random((8, 20), "int8", 1) >> 6, {"activation": "relu", **ON}
+    alone = nm.prepare(b, **options)
+    with nm.dask.prepare(b, split=split, **options) as layer:
+        for shape, k in [((8,), 1), ((2, 5, 8), 9), ((0, 8), 3), ((4100, 8), 20)]:
+            a = random(shape, "int8") >> 6
+            assert np.array_equal(layer.topk(a, k), alone.topk(a, k))
+            assert np.array_equal(np.dot(a, layer), nm.matmul(a, alone))
+        with pytest.raises(ValueError, match="from 1 to the weight's 20 columns"):
+            layer.topk(a, 21)
+
+
 def test_quantised_weights_and_errors(client):
     a, w = random((5, 64), "float16"), nm.quantize(random((64, 2), "float16"), "int4", axis=0)
     with nm.dask.prepare(w, client=client, **ON) as layer:

@@ -1,6 +1,7 @@
 """Wrong arguments, and arrays from anywhere."""
 
 import array
+import sys
 
 import numpy as np
 import pytest
@@ -152,3 +153,9 @@ def test_a_repeated_prepared_call_is_checked_like_the_first():
                 layer(F[:, :1])
             with pytest.raises(ValueError, match="too large"):
                 layer(np.broadcast_to(np.float32(1), (10**13, 2)))
+
+
+@pytest.mark.parametrize("name", ["torch", "numpy.ma", "numpy.ma.core"])
+def test_a_module_that_another_thread_is_importing_is_not_asked(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, name, type(sys)(name))
+    assert nm.matmul([1, 2], [3, 4]) == 11
