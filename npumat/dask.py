@@ -18,9 +18,9 @@ from npumat._dtypes import Array, DType, by_name
 from npumat._engine.plan import Call, check_columns, plan
 from npumat._engine.top_k import check_top_k
 from npumat._ffi.handles import Closing
+from npumat._kernels.selection import best_of
 from npumat._lowering.batches import reshape_rows, take
 from npumat._lowering.operand_types import Matrix, as_public, snapshot
-from npumat._lowering.selection import merged
 from npumat._ops.numpy_calls import Layer, into
 
 try:
@@ -135,7 +135,9 @@ class Distributed(Closing, Layer):
             found = by_block.setdefault(block.start, ([], []))
             found[0].append(scores)
             found[1].append(indices + self._columns[part].start)
-        best = zip(*(merged(*found, k) for found in by_block.values()), strict=True)
+        best = zip(
+            *(best_of(np.hstack(x), np.hstack(y), k) for x, y in by_block.values()), strict=True
+        )
         scores, indices = (np.concatenate(x).reshape(*call.shape[:-1], k) for x in best)
         return scores, indices
 

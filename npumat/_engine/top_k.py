@@ -12,13 +12,13 @@ from npumat._dtypes import Array
 from npumat._engine.plan import Call
 from npumat._engine.run import run
 from npumat._engine.weight import DeviceWeight
+from npumat._kernels.selection import Best
 from npumat._lowering.batches import Shape, fold, take, unfold
 from npumat._lowering.epilogue import Epilogue
 from npumat._lowering.operand_types import Matrix
-from npumat._lowering.selection import Best
 
 #: The scores in a block, and the most rows of A that it should have to be that wide.
-_BLOCK_SCORES, _BLOCK_ROWS = 2**18, 256
+_BLOCK_SCORES, _BLOCK_ROWS = 2**19, 256
 #: Where B cannot be cut so narrow, a block may have this many, since each one reads B again.
 _MOST_SCORES = 2**20
 
@@ -51,7 +51,7 @@ def top_k(
     if epilogue.bias is not None and epilogue.bias.ndim > 1:
         bias_rows = np.unravel_index(np.argsort(rows, axis=None), call.shape[:-1])
         epilogue = epilogue._replace(bias=np.broadcast_to(epilogue.bias, call.shape))
-    best, start = Best((*batch, m), k, dtype), 0
+    best, start = Best(count, m, k, dtype), 0
     for block in weight.column_blocks(max(_BLOCK_SCORES // (count * min(m, _BLOCK_ROWS)), 4 * k)):
         width = block.shape[-2]
         fitting = [scores // (count * width) for scores in (_BLOCK_SCORES, _MOST_SCORES)]
@@ -65,7 +65,8 @@ def top_k(
             sums = (*batch, min(height, m - top), width)
             plain = replace(call, shape=sums, folding=None, transposed=None)
             scores = run(block, take(a, (..., some, slice(None))), plain, part, None)
-            best.add(some, scores, start)
+            best.add(some, scores.reshape(count, -1, width), start)
+            del scores  # before the next block is made
         start += width
-    scores, indices = (x.reshape(-1, k)[rows].reshape(shape) for x in (best.scores, best.indices))
+    scores, indices = (x[rows].reshape(shape) for x in best.result())
     return scores, indices

@@ -67,6 +67,13 @@ typedef struct {
     nm_array rows, panels;
 } packing;
 
+/* Each row's best scores and their columns, from `start` columns so far and a block of the next. */
+typedef struct {
+    int integers;
+    nm_array block, scores, indices;
+    ptrdiff_t start;
+} selection;
+
 /* Those that return an int for a product give 0 if they are out of memory. */
 typedef struct {
     int lanes;
@@ -97,5 +104,7 @@ NM_HIDDEN void transpose(void *dst, ptrdiff_t dst_stride, const void *src, ptrdi
 /* dst has contiguous rows; src has contiguous rows or columns. */
 NM_HIDDEN void convert(conversion *);
 NM_HIDDEN void pack_b_panels(packing *);
+/* A task over the rows of all the matrices of a selection. */
+NM_HIDDEN void keep_best(void *context, ptrdiff_t begin, ptrdiff_t end);
 
 #endif

@@ -312,6 +312,27 @@ static PyObject *py_scale_sums(PyObject *self, PyObject *const *args, Py_ssize_t
     return ok ? PyBool_FromLong(moderate) : NULL;
 }
 
+static PyObject *py_keep_best(PyObject *self, PyObject *args) {
+    selection s = {0};
+    nm_array *block = &s.block;
+    PyObject *x, *scores, *indices;
+    int ok = PyArg_ParseTuple(args, "pOnOO", &s.integers, &x, &s.start, &scores, &indices) &&
+             nm_acquire(x, block, PyBUF_STRIDES, 3) &&
+             nm_acquire(scores, &s.scores, PyBUF_STRIDED, 3) &&
+             nm_acquire(indices, &s.indices, PyBUF_STRIDED, 3) &&
+             require(0 <= s.start && s.start <= PY_SSIZE_T_MAX / 2, "start is out of range") &&
+             nm_check(block, "block", -1, -1, 4, NM_ROWS) &&
+             nm_check(&s.scores, "scores", block->rows, -1, 4, NM_ROWS) &&
+             nm_check(&s.indices, "indices", block->rows, s.scores.cols, 8, NM_ROWS) &&
+             require(s.scores.cols && s.scores.matrices == block->matrices &&
+                         s.indices.matrices == block->matrices,
+                     "scores or indices have the wrong shape");
+    ptrdiff_t rows = block->matrices * block->rows, n = block->cols;
+    if (ok) WITHOUT_GIL(rows * n, nm_parallel_for(rows, nm_grain(4 * n), keep_best, &s))
+    nm_release(block), nm_release(&s.scores), nm_release(&s.indices);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
 /* An epilogue is (out's type, rows, columns, bias, activation) or None. False means that its scales
  * are too extreme, and nothing was done. */
 static PyMethodDef methods[] = {
@@ -326,6 +347,7 @@ static PyMethodDef methods[] = {
      "(type, x, type, out) -> whether float16 made a finite value infinite"},
     {"quantize_rows", FAST(py_quantize_rows), "(type, x, codes, scales, a rotation's signs)"},
     {"scale_sums", FAST(py_scale_sums), "(type, c, type, out, rows, columns, bias, activation)"},
+    {"keep_best", py_keep_best, METH_VARARGS, "(integers, block, start, scores, indices)"},
     {0},
 };
 
