@@ -5,6 +5,7 @@ place. The weights come with attention's scale and SiLU's signs already in them.
 """
 
 import numpy as np
+from _attention import ArrayCache, PreparedCache
 from _hub import floats
 from _layers import layer_norm, rms_norm
 from _weights import open_weights
@@ -13,10 +14,8 @@ import npumat as nm
 
 #: Tokens that go through the model at once, which bounds the memory of a long prompt.
 CHUNK = 256
-#: Tokens that attend at once. Each block skips the keys that follow it.
-BLOCK = 64
-#: Added to a block's last scores, this hides from each token those that follow it.
-FUTURE = np.triu(np.full((BLOCK, BLOCK), -np.inf, np.float32), 1)
+#: From this many multiply-adds for a token's scores in a layer, a PreparedCache is quicker.
+LONG_ATTENTION = 2**21
 GELU_SLOPE = -((8 / np.pi) ** 0.5)
 
 
@@ -26,64 +25,18 @@ def times_sigmoid(x, exp):
     return np.divide(x, exp, out=exp)
 
 
-class Cache:
-    """The keys and values of one layer, and attention over them."""
-
-    def __init__(self, heads, width):
-        self.keys = np.empty((heads, width, 0), np.float32)
-        self.values = np.empty((heads, 0, width), np.float32)
-
-    def reserve(self, length):
-        heads, held, width = self.values.shape
-        if length > held:
-            # An odd number of cache lines, so that the rows of the keys do not evict each other.
-            room = max(length + 64, 2 * held) // 16 * 16 | 16
-            keys = np.empty((heads, width, room), np.float32)
-            values = np.empty((heads, room, width), np.float32)
-            keys[..., :held], values[:, :held] = self.keys, self.values
-            self.keys, self.values = keys, values
-
-    def attend(self, heads, start, wanted):
-        """Stores new tokens from place `start`, and gives the attention of the last `wanted`.
-
-        `heads` is [tokens, heads, width]: the queries, then the keys, then the values.
-        """
-        shared, stop = len(self.keys), start + len(heads)
-        self.keys[..., start:stop] = heads[:, -2 * shared : -shared].transpose(1, 2, 0)
-        self.values[:, start:stop] = heads[:, -shared:].swapaxes(0, 1)
-        queries = heads[-wanted:, : -2 * shared]
-        if wanted <= BLOCK:
-            return self.mix(queries, stop - wanted)
-        starts = range(0, wanted, BLOCK)
-        return np.concatenate([self.mix(queries[i : i + BLOCK], stop - wanted + i) for i in starts])
-
-    def mix(self, queries, start):
-        """The attention of a block of tokens, the first of them at place `start`."""
-        count, _, width = queries.shape
-        stop = start + count
-        queries = queries.swapaxes(0, 1).reshape(len(self.keys), -1, count, width)
-        scores = queries @ self.keys[:, None, :, :stop]
-        if count > 1:
-            scores[..., start:] += FUTURE[:count, :count]
-        scores -= scores.max(axis=3, keepdims=True)
-        np.exp(scores, out=scores)
-        mixed = scores @ self.values[:, None, :stop]
-        mixed /= scores.sum(axis=3, keepdims=True)
-        return mixed.transpose(2, 0, 1, 3).reshape(count, -1)
-
-
 class Decoder:
     """Feed it tokens. It remembers them until `forget`.
 
     A subclass adds `norm`, `embed` and `activate`.
     """
 
-    def __init__(self, weights, device, compute, context, kv_heads, width):
+    def __init__(self, weights, device, compute, context, heads, kv_heads, width):
         self.config, self.precision, self.compute = weights.config, weights.precision, compute
-        self.device, self.context, self.width, self.length = device, context, width, 0
+        self.choice, self.context = device, context
+        self.heads, self.kv_heads, self.width = heads, kv_heads, width
         ends = weights.ends()
         self.head = self.linear(ends, "head" if "head" in ends else "embeddings")
-        self.device = self.head.device
         # Mapped afresh, a saved table takes memory only for the rows that are looked up.
         ends = weights.ends()
         self.embeddings, self.last_norm = ends["embeddings"], self.norm(ends, "norm")
@@ -98,22 +51,45 @@ class Decoder:
             )
             for layer in weights.layers()
         ]
-        self.caches = [Cache(kv_heads, width) for _ in self.layers]
+        self.caches = []
+        self.forget()
+
+    @property
+    def device(self):
+        """Where the first layer's largest product ran last."""
+        return self.layers[0][4].device
+
+    @property
+    def length(self):
+        return self.caches[0].length
 
     def linear(self, part, name):
         bias = part.get(f"{name}.bias")
-        return nm.prepare(part[name].T, bias=bias, compute=self.compute, device=self.device)
+        return nm.prepare(part[name].T, bias=bias, compute=self.compute, device=self.choice)
 
     def forget(self):
-        self.length = 0
+        for cache in self.caches:
+            cache.close()
+        self.caches = [ArrayCache(self.kv_heads, self.width) for _ in self.layers]
+
+    def make_room(self, total):
+        """For that many tokens. A long context goes to the CPU or the device, as is quicker."""
+        for index, cache in enumerate(self.caches):
+            if isinstance(cache, PreparedCache):
+                return
+            if total * self.heads * self.width < LONG_ATTENTION:
+                cache.reserve(total)
+                continue
+            compute = None if self.precision == "float32" else "float16"
+            device = f"emu|{self.choice or nm.device()}"
+            self.caches[index] = PreparedCache(cache, compute=compute, device=device)
 
     def feed(self, tokens, only_last=False):
         """The hidden state after each token, or after the last. `head` turns one into logits."""
         total = self.length + len(tokens)
         if total > self.context:
             raise ValueError(f"{total} tokens are more than the model's context of {self.context}")
-        for cache in self.caches:
-            cache.reserve(total)
+        self.make_room(total)
         chunks = (tokens[i : i + CHUNK] for i in range(0, len(tokens), CHUNK))
         with np.errstate(over="ignore"):  # `activate` may divide by an infinite exp, to give 0
             states = [self.forward(chunk, only_last) for chunk in chunks]
@@ -126,15 +102,15 @@ class Decoder:
             attention_norm, qkv, mix, mlp_norm, up, down = layer
             heads = qkv(attention_norm(x)).reshape(count, -1, self.width)
             if turns is not None:
-                heads.view(np.complex64)[:, : -len(cache.keys)] *= turns
+                heads.view(np.complex64)[:, : -self.kv_heads] *= turns
             if only_last and layer is self.layers[-1]:
                 x = x[-1:]  # of the other tokens, only the keys and values are needed
-            x += mix(cache.attend(heads, start, len(x)))
+            x += mix(cache.attend(heads, len(x)))
             x += down(self.activate(up(mlp_norm(x))))
-        self.length += count
         return self.last_norm(x)
 
     def close(self):
+        self.forget()
         for part in (self.head, *(part for layer in self.layers for part in layer)):
             if isinstance(part, nm.Prepared):
                 part.close()
@@ -149,7 +125,7 @@ class Llama(Decoder):
         theta = rope.get("rope_theta", config.get("rope_theta", 10000.0))
         self.frequencies = 1j * theta ** -(np.arange(0, width, 2) / width)
         kv_heads = config.get("num_key_value_heads", heads)
-        super().__init__(weights, device, compute, context, kv_heads, width)
+        super().__init__(weights, device, compute, context, heads, kv_heads, width)
 
     def norm(self, part, name):
         gain, epsilon = floats(part[name]), self.config["rms_norm_eps"]
@@ -172,9 +148,8 @@ class Llama(Decoder):
 class GPT2(Decoder):
     def __init__(self, weights, device, compute):
         heads, size = weights.config["n_head"], weights.config["n_embd"]
-        super().__init__(
-            weights, device, compute, weights.config["n_positions"], heads, size // heads
-        )
+        context = weights.config["n_positions"]
+        super().__init__(weights, device, compute, context, heads, heads, size // heads)
         self.places = weights.ends()["places"]
 
     def norm(self, part, name):

@@ -1,6 +1,7 @@
 """Text from a Llama or GPT-2 model in NumPy. Each linear layer is a prepared weight.
 
 python examples/generate.py "Why is the sky blue?" --device emu:rk3588 --precision int8
+python examples/generate.py --precision int4 --device "rknpu|emu"  # the quicker, call by call
 python examples/generate.py --perplexity examples/data/alice.txt --precision int4 --exact
 python examples/generate.py "Once upon a time" --model distilbert/distilgpt2 --plain
 python examples/generate.py --precision int4 --save smol-int4  # then --model smol-int4 is quick
@@ -60,9 +61,10 @@ def stream(model, tokenizer, prompt, count):
     if not prompt:
         raise ValueError("the prompt is empty")
     ends = np.atleast_1d(model.config.get("eos_token_id"))
-    tokens, shown, times = [], 0, [time.perf_counter()]
+    tokens, shown, times, devices = [], 0, [time.perf_counter()], []
     for token in generate(model, prompt, count):
         times.append(time.perf_counter())
+        devices.append(model.device)
         if token in ends:
             break
         tokens.append(token)
@@ -72,14 +74,18 @@ def stream(model, tokenizer, prompt, count):
     rates = f"Prefill: {len(prompt) / (times[1] - times[0]):.1f} tokens/s."
     if len(times) > 2:
         rates += f" Decode: {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s."
-    print(f"\n\n{rates}{' These are rates of this CPU.' if model.device.emulated else ''}")
+    if devices[0] is not devices[-1]:
+        rates += f" Prefill ran on {devices[0]}, and decoding on {devices[-1]}."
+    if all(device.emulated for device in devices):
+        rates += " These are rates of this CPU."
+    print(f"\n\n{rates}")
 
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?", help="what to ask")
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name or a folder")
-    parser.add_argument("--device", help="such as rknpu or emu:rk3588; by default the best here")
+    parser.add_argument("--device", help='such as "rknpu|emu" or emu:rk3588; by default the best')
     meanings = ". ".join(f"{name}: {meaning}" for name, meaning in PRECISIONS.items())
     default = "By default that of a saved folder, or else float16"
     parser.add_argument("--precision", choices=PRECISIONS, help=f"{meanings}. {default}")

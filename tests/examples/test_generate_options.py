@@ -67,6 +67,23 @@ def scale(model, name, factor):
     nm.save(model / "model.safetensors", tensors | {name: tensors[name] * factor})
 
 
+@pytest.mark.parametrize("options", ["--precision float32", f"--device {NPU}|emu"])
+def test_a_cache_of_growing_weights_takes_over_without_change(generate, monkeypatch, options):
+    def run():
+        text = generate(f"a --plain --tokens 12 {options}").splitlines()[2]
+        return text, perplexity(generate(f"--perplexity text {options}"))
+
+    def prepare(b, prepare=nm.prepare, **options):
+        grown.append(options.get("grow"))
+        return prepare(b, **options)
+
+    (text, expected), grown = run(), []
+    monkeypatch.setattr(nm, "prepare", prepare)
+    monkeypatch.setattr(example("_decoders"), "LONG_ATTENTION", 5 * 64)
+    assert run() == (text, pytest.approx(expected, rel=0.01))
+    assert grown.count("columns") == grown.count("rows") == 4
+
+
 @pytest.mark.parametrize(
     ("precision", "device"),
     [("float32", "emu")]

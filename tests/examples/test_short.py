@@ -42,10 +42,13 @@ def test_moes_gradients_match_finite_differences():
         assert np.sum((moved - y) * d_y) == pytest.approx(np.sum(gradient * step), rel=1e-4)
 
 
-def test_search_finds_the_same_on_a_device_and_on_a_cluster():
+def test_search_finds_the_same_on_a_device_and_on_a_cluster(tmp_path):
     require(find_spec("distributed"), "dask[distributed] is not installed")
-    command = EXAMPLES / "search.py", "--device", "emu:rk3588"
+    np.save(tmp_path / "more.npy", np.random.default_rng(0).standard_normal((2, 128)))
+    changes = "--insert", tmp_path / "more.npy", "--delete", 0, 20001  # copies of the first two
+    command = EXAMPLES / "search.py", "--device", "emu:rk3588", *changes
     alone, shared = run_python(*command).stdout, run_python(*command, "--workers", 2).stdout
-    assert re.findall(r"query \d: #(\d+)", alone) == ["0", "1", "2"]
+    assert re.findall(r"query \d: #(\d+)", alone) == ["20000", "1", "2"]
+    assert not re.search(r"#(0|20001) ", alone)
     assert "on 2 workers" in shared
     assert re.findall(r"#\d+", shared) == re.findall(r"#\d+", alone)
