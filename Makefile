@@ -23,7 +23,7 @@ bench: $(VENV)/.bench
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.soak $(ARGS)
-	$(BIN)/python -m pytest -n auto --exhaustive tests/conformance/test_faults.py
+	$(BIN)/python -m pytest -n auto --exhaustive tests/conformance/test_faults.py tests/conformance/test_growing.py
 
 clean:
 	rm -rf $(VENV) build *.egg-info npumat/_kernels/*.so rknpu/_host/*.so

@@ -28,7 +28,9 @@ def pytest_addoption(parser):
         help="the devices to test; by default emu and every emulated chip",
     )
     parser.addoption(
-        "--exhaustive", action="store_true", help="inject a fault at every C call of a cold start"
+        "--exhaustive",
+        action="store_true",
+        help="a fault at every C call of a cold start, and more series of changes",
     )
 
 

@@ -17,7 +17,7 @@ from npumat.backend import Cpu
 
 T = TypeVar("T")
 #: After a timed call, as many go untimed as take this long, so that timing costs them little.
-_UNTIMED_SECONDS = 0.004
+_UNTIMED_SECONDS = 0.01
 _MOST_RANKINGS = 1024
 
 
