@@ -24,7 +24,7 @@ def markdown(report: dict[str, Any]) -> str:
         for row in rows:
             found = _cells(row)
             cells = [row["name"] + _notes(row), *(found.get(column, "") for column in columns)]
-            lines.append(f"| {' | '.join(cells)} |")
+            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
         if table == report.get("headline", {}).get("table"):
             lines += ["", _verdict(report["headline"])]
     return "\n".join(lines)
@@ -56,9 +56,10 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     cells = {"Target": f"{row['target']:g}"}
     if "skipped" in row:
         return cells | {"Against": f"skipped: {row['skipped']}"}
-    cells["Ratio"] = f"{row['ratio']:.2f}" + ("" if row["ratio"] <= row["target"] else " (missed)")
-    peer = row["peer"]
-    ours, theirs = (f"{x:.3g} {row['unit']}" for x in (row["ours"], row["peers"][peer]))
+    ratio, peer = row["ratio"], row["peer"]
+    digits = ".2g" if 0 < ratio < 0.01 else ".2f"
+    cells["Ratio"] = f"{ratio:{digits}}" + ("" if ratio <= row["target"] else " (missed)")
+    ours, theirs = (f"{_rounded(x)} {row['unit']}" for x in (row["ours"], row["peers"][peer]))
     cells |= {"npumat": ours, "Against": peer, "Theirs": theirs}
     if row.get("work"):
         for column, name in (("Our error", "npumat"), ("Their error", peer)):
@@ -67,6 +68,10 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     if "share" in row:
         cells["Of the limit"] = f"{row['share']:.0%} of {row['limit']}"
     return cells
+
+
+def _rounded(x: float) -> str:
+    return f"{x:.3g}" if x < 100 else f"{x:.0f}"
 
 
 def _error(x: float) -> str:

@@ -151,3 +151,10 @@ def test_installed_peers_compute_the_same_product(index):
         found = harness.race(entry, 1)
     assert found.peers.keys() == entry.peers.keys()
     assert all(math.isfinite(error) for pair in entry.errors.values() for error in pair)
+
+
+def test_a_row_keeps_its_columns_and_its_digits():
+    row = {"table": "t", "name": "a|b", "unit": "kB", "ours": 1573.2, "peers": {"p": 5e6}}
+    row |= {"peer": "p", "ratio": 0.000315, "target": 0.01}
+    text = markdown({"machine": {}, "limits": [], "rows": [row]})
+    assert text.splitlines()[-1] == r"| a\|b | 1573 kB | p | 5000000 kB | 0.00032 | 0.01 |"
