@@ -95,7 +95,14 @@ class Nibbles(_Rows):
         return unpack(self._rows, "int4", self._length).T
 
     def write(self, b: Array, row: int, column: int) -> None:
-        self._rows[column : column + b.shape[1]] = pack_codes(b.T, "int4")
+        (k, n), skipped = b.shape, row % 2
+        held = self._rows[column : column + n, row // 2 : -(-(row + k) // 2)]
+        codes = unpack(held, "int4", 2 * held.shape[1])  # the bytes at its ends hold other rows too
+        codes[:, skipped : skipped + k] = b.T
+        held[...] = pack_codes(codes, "int4")
+
+    def _part(self, rows: int, columns: slice) -> Any:
+        return self._rows[columns, : -(-rows // 2)]
 
 
 class Quantized(_Rows):

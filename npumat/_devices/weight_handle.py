@@ -69,7 +69,11 @@ class WeightHandle(LoadedHandle):
         return self._guard.call(lambda: self._open().read())
 
     def write(self, b: Any, row: int, column: int) -> None:
-        self._guard.call(self._write, b, row, column)
+        try:
+            self._guard.call(self._write, b, row, column)
+        except ValueError:
+            if not self._guard.closed:  # else the weight is gone, and its next product says so
+                raise
         self.totals = None
 
     def _write(self, b: Any, row: int, column: int) -> None:

@@ -23,7 +23,16 @@ from npumat._engine.weight import DeviceWeight
 from npumat._errors import UnsupportedError
 from npumat._ffi.handles import close_all
 from npumat._lowering.operand_types import Matrix, snapshot
-from npumat._lowering.slicing import COLUMNS, arrays_of, cut, join, overwrite, runs, zeros
+from npumat._lowering.slicing import (
+    COLUMNS,
+    arrays_of,
+    cut,
+    join,
+    overwrite,
+    runs,
+    with_one_scale_type,
+    zeros,
+)
 
 #: The most bytes in a segment: one that is written in place, and one that each change loads again.
 _LARGEST_IN_PLACE, _LARGEST_RELOADED = 2**26, 2**22
@@ -31,6 +40,8 @@ _LARGEST_IN_PLACE, _LARGEST_RELOADED = 2**26, 2**22
 _SHORTEST = 32
 #: With no more rows than this, a segment of int8 is one part.
 _MOST_ROWS = 2**16
+#: Loading a segment again costs about this many writes in place, and one more for so many bytes.
+_FEW_WRITES, _BYTES_PER_WRITE = 16, 2**15
 
 
 class _Segment(NamedTuple):
@@ -148,12 +159,14 @@ class GrowingWeight(DeviceWeight):
             edits.setdefault(owner, []).append((cut(values, axis, first, stop), place))
         for owner, pieces in edits.items():
             weight = held[owner].weight
-            found = [weight.writes(piece, axis, place) for piece, place in pieces]
-            if None not in found:
-                writes += [write for some in found for write in some or ()]
-                continue
-            b = snapshot(self._view(held[owner]).source())
-            for piece, place in pieces:
+            if len(pieces) <= _FEW_WRITES + weight.nbytes // _BYTES_PER_WRITE:
+                found = [weight.writes(piece, axis, place) for piece, place in pieces]
+                if None not in found:
+                    writes += [write for some in found for write in some or ()]
+                    continue
+            old = snapshot(self._view(held[owner]).source())
+            b, *new = with_one_scale_type([old, *(piece for piece, _ in pieces)])
+            for piece, (_, place) in zip(new, pieces, strict=True):
                 overwrite(b, axis, place, piece)
             [held[owner]] = self._load([b], undo)
         return partial(self._commit, writes, held)

@@ -16,6 +16,7 @@ from npumat._ffi.handles import close_all
 from npumat._lowering.batches import matrices, stack
 from npumat._lowering.operand_types import Matrix, snapshot
 from npumat._lowering.parts import OperandPart
+from npumat._lowering.slicing import scale_type, with_float32_scales
 
 
 class PreparedWeight(ResidentWeight):
@@ -24,7 +25,16 @@ class PreparedWeight(ResidentWeight):
     There are no locks: threads that race load twice, and the spare copy is dropped.
     """
 
-    __slots__ = ("_closed", "_each", "_forms", "_likely", "_repays", "_unused", "_writable")
+    __slots__ = (
+        "_closed",
+        "_each",
+        "_forms",
+        "_likely",
+        "_repays",
+        "_scale_type",
+        "_unused",
+        "_writable",
+    )
 
     def __init__(
         self, connection: Connection, b: Matrix, likely: Signature, writable: bool = False
@@ -39,6 +49,7 @@ class PreparedWeight(ResidentWeight):
         #: Whether no call has come yet. If the first needs another form, the likely one is freed.
         self._unused = False
         self._repays: bool | None = None
+        self._scale_type = scale_type(b)
         if 0 in b.shape:
             connection.require_route(likely.request)
             self._forms = {"": Form([], None, snapshot(b))}
@@ -111,6 +122,10 @@ class PreparedWeight(ResidentWeight):
 
     def writes(self, values: Matrix, axis: int, start: int) -> list[Write] | None:
         """As `Form.writes`, for all that it holds."""
+        if scale_type(values) is not None and scale_type(values) != self._scale_type:
+            if self._scale_type != "float32":
+                return None
+            values = with_float32_scales(values)
         found = [form.writes(values, axis, start) for form in self._forms.values()]
         if self._each:
             pairs = zip(self._each, matrices(values), strict=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npumat._dtypes import Array
+from npumat._dtypes import Array, DType
 from npumat._kernels.elementwise import convert
 from npumat._lowering.operand_types import Matrix, rearrange
 from npumat.backend import QuantizedRows
@@ -49,8 +49,24 @@ def overwrite(x: Matrix, axis: int, start: int, values: Matrix) -> None:
             convert(source, source.dtype, target[index])
 
 
+def scale_type(x: Matrix) -> DType | None:
+    return x.scales.dtype if isinstance(x, QuantizedRows) else None
+
+
+def with_float32_scales(x: Matrix) -> Matrix:
+    assert isinstance(x, QuantizedRows)
+    return x._replace(scales=x.scales.astype(np.float32, copy=False))
+
+
+def with_one_scale_type(pieces: Sequence[Matrix]) -> Sequence[Matrix]:
+    """`quantize` picks the scales' type by their values. float32 holds those of any type."""
+    mixed = len({scale_type(piece) for piece in pieces}) > 1
+    return [with_float32_scales(piece) for piece in pieces] if mixed else pieces
+
+
 def join(pieces: Sequence[Matrix], axis: int, room: int = 0) -> Matrix:
     """A new array of the pieces, followed by zeros if that leaves any of `room`."""
+    pieces = with_one_scale_type(pieces)
     joined = zeros(pieces[0], axis, max(room, sum(piece.shape[axis] for piece in pieces)))
     start = 0
     for piece in pieces:

@@ -18,7 +18,7 @@ from npumat._lowering.slicing import COLUMNS, ROWS
 from npumat._quant import QuantizedArray
 from npumat.backend import QuantizedRows
 
-#: What compute="fast" may lose, of the largest value, by rounding new values to the weight's type.
+#: What compute="fast" may lose, of a new column's or row's largest value, in the weight's type.
 _FAST_ROUNDING = 2.0**-8
 
 
@@ -133,7 +133,7 @@ class Growth(NamedTuple):
                 b, given = b.astype(np.float64), OperandType("float64")
             b = apply_compute(b, given, compute, name)
         if isinstance(like, np.ndarray):
-            b = _cast(b, like.dtype, compute == "fast", name)
+            b = _cast(b, like.dtype, compute == "fast", self.engine_axis, name)
         else:
             b = _quantized_alike(b, like, name)
             if self.integers and not np.all(b.scales == 1):
@@ -145,7 +145,7 @@ def _array(x: Any, name: str) -> Any:
     return x if isinstance(x, QuantizedArray) else as_array(x, name)
 
 
-def _cast(x: Matrix, dtype: DType, fast: bool, name: str) -> Array:
+def _cast(x: Matrix, dtype: DType, fast: bool, axis: int, name: str) -> Array:
     """`x` in the weight's type, if that loses nothing that the caller has not allowed."""
     if isinstance(x, QuantizedRows):
         raise TypeError(f"{name} is quantised, but the weight is {dtype}; call .dequantize()")
@@ -154,7 +154,7 @@ def _cast(x: Matrix, dtype: DType, fast: bool, name: str) -> Array:
     source, target = name_of(x.dtype), name_of(dtype)
     if x.dtype.kind != "c" or dtype.kind == "c":
         cast, allowed = convert(x, dtype), _FAST_ROUNDING if fast and is_float(target) else 0
-        if (is_float(source) and holds(target, source)) or _is_near(cast, x, allowed):
+        if (is_float(source) and holds(target, source)) or _is_near(cast, x, allowed, axis):
             return cast
     raise TypeError(
         f"{name} has {source} values that the weight's {target} cannot hold; "
@@ -162,13 +162,15 @@ def _cast(x: Matrix, dtype: DType, fast: bool, name: str) -> Array:
     )
 
 
-def _is_near(new: Array, old: Array, allowed: float) -> bool:
-    """Whether no value has changed by more than this share of the largest."""
+def _is_near(new: Array, old: Array, allowed: float, axis: int) -> bool:
+    """Whether no value has changed by more than this share of its column's or row's largest."""
     wide = np.clongdouble if new.dtype.kind == "c" else np.longdouble  # which hold any int64
     new, old = ((x.astype("f4") if x.dtype.kind == "V" else x).astype(wide) for x in (new, old))
     changed = (new != old) & ~(np.isnan(new) & np.isnan(old))
-    peak = np.abs(old).max(initial=0, where=np.isfinite(old))
-    return bool(np.all(np.abs(new[changed] - old[changed]) <= allowed * peak))
+    across = ROWS if axis == COLUMNS else COLUMNS
+    peaks = np.abs(old).max(across, keepdims=True, initial=0, where=np.isfinite(old))
+    peaks = np.broadcast_to(peaks, old.shape)[changed]
+    return bool(np.all(np.abs(new[changed] - old[changed]) <= allowed * peaks))
 
 
 def _quantized_alike(x: Matrix, like: QuantizedRows, name: str) -> QuantizedRows:
@@ -180,7 +182,7 @@ def _quantized_alike(x: Matrix, like: QuantizedRows, name: str) -> QuantizedRows
             return x
     raise TypeError(
         f"{name} must be quantised like the weight ({_described(like)}), not {_described(x)}; "
-        "use nm.quantize with the same options, on the same type"
+        "use nm.quantize with the same options"
     )
 
 
@@ -188,5 +190,5 @@ def _described(x: Matrix) -> str:
     if not isinstance(x, QuantizedRows):
         return name_of(x.dtype)
     groups = f"{'scattered ' * (x.group_index is not None)}groups of {x.group_size}"
-    zeros = "" if x.zero_points is None else " and zero points"
-    return f"{x.format} in {groups}, with {x.scales.dtype} scales{zeros}"
+    zeros = "" if x.zero_points is None else ", with zero points"
+    return f"{x.format} in {groups}{zeros}"

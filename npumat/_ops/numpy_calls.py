@@ -38,6 +38,8 @@ class Layer:
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
         if ufunc is not np.matmul or method != "__call__":
             _refuse(f"np.{ufunc.__name__}")
+        if any(isinstance(x, Layer) for x in keywords.get("out", ())):
+            _refuse("out=")
         if inputs[1] is not self or isinstance(inputs[0], Layer):
             _refuse("the left side of a product")
         if not keywords:
@@ -53,7 +55,7 @@ class Layer:
         if function is np.shape or function is np.ndim:
             return getattr(self, function.__name__)
         if function not in _PRODUCTS:
-            _refuse(f"np.{function.__name__}")
+            _refuse(f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1))
         return _PRODUCTS[function](*arguments, **keywords)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
@@ -73,7 +75,7 @@ def _refuse(what: str) -> NoReturn:
 
 def _dot(a: Any, b: Any, out: Array | None = None) -> Array:
     if isinstance(a, Layer) or not isinstance(b, Layer):
-        _refuse("the left side of a product")
+        _refuse("the left side of a product" if isinstance(a, Layer) else "out=")
     if b.ndim <= 2:
         return b._matmul(a, out, {})
     return into(out, _tensordot(a, b, (-1, -2)))
@@ -170,6 +172,8 @@ def into(out: Array | None, result: Array) -> Array:
     """The result, copied to `out` if that is given."""
     if out is None:
         return result
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
     if out.shape != result.shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
     np.copyto(out, result, casting="same_kind")

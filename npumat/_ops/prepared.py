@@ -218,6 +218,8 @@ class Prepared(PreparedBase, Layer):
         if self._closed:
             raise ValueError(CLOSED)
         assert self._growth
+        for connection in self._placements.held:
+            connection.call(lambda: None)  # which raises if it is closed, or came through a fork
         with ExitStack() as undo:
             commits = [plan_on(weight, undo) for weight in self._placements.held.values()]
             with NoFork():

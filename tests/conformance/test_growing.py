@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 import emu
 import npumat as nm
+from npumat._dtypes import by_name
 from npumat._engine import growing_weight
 from npumat.testing import assert_product
 from tests.operands import random, seeds
@@ -22,6 +23,7 @@ KINDS = {
     "float16": ("float16", None, None, True),
     "int8": ("int8", None, None, True),
     "uint8": ("uint8", None, None, True),
+    "plain int4": ("int4", None, None, True),
     "compute=float16": ("float32", None, "float16", True),
     "compute=fast": ("float16", None, "fast", True),
     "compute=int8": ("float32", None, "int8", False),
@@ -206,6 +208,41 @@ def test_columns_that_need_more_than_the_first_ones_did(device):
                 layer(x)
                 layer.append(b[:, n])
                 assert_product(layer(x), x, b[:, : n + 1])
+
+
+@pytest.mark.rig
+@pytest.mark.usefixtures("small_segments")
+@pytest.mark.parametrize("compute", [None, "fast"])
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_columns_whose_scales_have_other_types(device, format, compute):
+    def quantized(*blocks):
+        return [nm.quantize(x, format, axis=0, group_size=32) for x in blocks]
+
+    usual, a = random((64, 600), "float16"), random((3, 64), "float16", 1)
+    tiny, other = usual[:, :2] * np.float16(1e-4), random((64, 2), "bfloat16", 2)
+    first, *more = quantized(usual, other, usual[:, :1], tiny, usual[:, 5:8])
+    assert len({x.scales.dtype for x in more}) == 3
+    b = np.hstack([x.dequantize() for x in (first, *more)])
+    with nm.prepare(first, grow="columns", compute=compute, device=device) as layer:
+        for x in more:
+            layer.append(x)
+        layer[..., [3, 604]] = more[2]
+        b[:, [3, 604]] = more[2].dequantize()
+        assert np.array_equal(layer.__getstate__()["weight"].dequantize(), b)
+        exact = a.astype(float) @ b
+        assert np.all(np.abs(layer(a) - exact) <= 0.02 * (np.abs(a) @ np.abs(b)))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "int8", "float8_e4m3fn", "float16"])
+def test_rows_that_share_a_byte_or_a_tile_with_others(device, dtype):
+    b = np.abs(random((9, 3), "int4").astype("f4")).clip(0, 7).astype(by_name(dtype))
+    with nm.prepare(b[:0], grow="rows", device=device) as layer:
+        for start, stop in ((0, 4), (4, 5), (5, 9), (3, 7), (1, 1)):
+            layer.truncate(start)
+            layer.append(b[start:stop])
+            layer[0] = b[0] = b[stop - 1]
+            for a in (np.eye(stop, dtype=np.int8), np.eye(stop, dtype=np.float16)):
+                assert np.array_equal(layer(a), b[:stop].astype("f4"))
 
 
 def test_another_thread_sees_no_half_of_a_change(device):

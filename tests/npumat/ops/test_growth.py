@@ -102,16 +102,55 @@ def test_fast_says_where_it_would_need_scales_along_the_rows():
         WIDE,
         nm.quantize(WIDE, "int8", axis=0, group_size=32),
         nm.quantize(WIDE, "int4", axis=0),
-        nm.quantize(WIDE.astype("f4"), "int4", axis=0, group_size=32),
         nm.quantize(WIDE, "int4", axis=0, group_size=32, symmetric=False),
     ],
 )
 def test_a_quantised_weight_takes_only_its_like(other):
     b = nm.quantize(WIDE, "int4", axis=0, group_size=32)
     with nm.prepare(b, grow="columns", device="emu") as layer:
-        with pytest.raises(TypeError, match=r"the weight \(int4 in groups of 32, with float16"):
+        with pytest.raises(TypeError, match=r"the weight \(int4 in groups of 32\)"):
             layer.append(other)
         assert layer.shape == b.shape
+
+
+@pytest.mark.parametrize("grow", ["columns", "rows"])
+def test_fast_judges_each_new_column_or_row_alone(grow):
+    turn = np.asarray if grow == "rows" else np.transpose
+    with nm.prepare(turn(B), grow=grow, compute="fast", device="emu") as layer:
+        layer.append(turn([[1, 1e-9, 1, 1]]))
+        with pytest.raises(TypeError, match="cannot hold"):
+            layer.append(turn([[1] * 4, [1e-9] * 4]))
+
+
+def test_many_scattered_columns_are_assigned_by_one_load():
+    b = random((8, 400), "float16")
+    with nm.prepare(b, grow="columns", device="emu") as layer:
+        place = (..., [*range(0, 400, 2), 0])
+        layer[place] = b[place] = random((8, 201), "float16", 1)
+        assert np.array_equal(contents(layer), b)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_change_that_one_device_cannot_take_reaches_no_other():
+    def unchanged(error):
+        for change in (lambda: layer.append(x[0]), lambda: layer.__setitem__((..., 0), 2)):
+            with pytest.raises(error):
+                change()
+        return np.array_equal(layer(x), np.full((1, 512), 512))
+
+    b = np.ones((512, 512), np.float16)
+    layer, x = nm.prepare(b, grow="columns", device="emu:rk3588|emu"), b[:1]
+    layer(x), layer(b)
+    assert layer.device.name == "emu:rk3588"
+    board = layer.device
+    if not (child := os.fork()):
+        try:
+            os._exit(not unchanged(nm.UnavailableError))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    board.close()
+    assert unchanged(ValueError)
 
 
 def test_without_grow_a_weight_is_immutable():
