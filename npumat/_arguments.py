@@ -185,10 +185,14 @@ def wants_integers(types: OptionTypes, result: str | None) -> bool:
     return result is not None and result.startswith(("int", "uint")) and types.out_scale is None
 
 
-def check_out(out: Any, types: OptionTypes) -> tuple[tuple[DType, Shape], bool]:
-    """Its type and shape, and whether it asks for exact integers."""
+def check_out_is_array(out: Any) -> None:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
+
+
+def check_out(out: Any, types: OptionTypes) -> tuple[tuple[DType, Shape], bool]:
+    """Its type and shape, and whether it asks for exact integers."""
+    check_out_is_array(out)
     if not out.flags.writeable:
         raise ValueError("out is read-only")
     return (out.dtype, out.shape), wants_integers(types, name_of(out.dtype))

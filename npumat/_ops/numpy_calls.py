@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from npumat._arguments import check_out_is_array
 from npumat._arrays import as_array, as_integer
 from npumat._dtypes import Array
 from npumat._quant import QuantizedArray
@@ -172,8 +173,7 @@ def into(out: Array | None, result: Array) -> Array:
     """The result, copied to `out` if that is given."""
     if out is None:
         return result
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
+    check_out_is_array(out)
     if out.shape != result.shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
     np.copyto(out, result, casting="same_kind")

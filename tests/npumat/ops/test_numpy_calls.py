@@ -86,6 +86,12 @@ def test_all_else_is_a_type_error(call):
         call(nm.prepare(B))
 
 
+@pytest.mark.parametrize("b", [B, BATCH], ids=["matrix", "batch"])
+def test_out_must_be_an_array(b):
+    with pytest.raises(TypeError, match="out must be a NumPy array, not list"):
+        np.dot(A, nm.prepare(b), out=[])
+
+
 def test_layers_may_still_be_held_in_an_array_of_objects():
     layers = [nm.prepare(B), nm.prepare(BATCH)]
     assert [x is y for x, y in zip(np.array(layers, dtype=object), layers, strict=True)] == [
