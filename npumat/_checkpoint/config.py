@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from npumat._checkpoint.json_files import brief, read_json
+from npumat._checkpoint.json_files import read_json
+from npumat._checkpoint.messages import RAW, brief
 
-RAW = "load(path, raw=True) gives the tensors as they are stored"
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",

@@ -1,38 +1,22 @@
-"""Opens the files of a checkpoint, and reads their JSON without trusting it."""
+"""Reads a checkpoint's JSON without trusting it."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-import reprlib
-import stat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-#: The most that safetensors allows for a header.
-MOST_JSON_BYTES = 100_000_000
-#: Shortens a value from a file for a message.
-brief = reprlib.repr
-
-
-def open_file(path: Path) -> BinaryIO:
-    """Open a regular file, refusing a Git LFS pointer."""
-    if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would block
-        raise ValueError(f"{path} is not a regular file")
-    file = path.open("rb")
-    if file.read(64).removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs"):
-        file.close()
-        raise ValueError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
-    file.seek(0)
-    return file
+from npumat._checkpoint.mapped_file import MOST_HEADER_BYTES, open_file
+from npumat._checkpoint.messages import brief, quoted
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file, in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
     with open_file(path) as file:
         size = os.fstat(file.fileno()).st_size
-        if size > MOST_JSON_BYTES:
+        if size > MOST_HEADER_BYTES:
             raise ValueError(f"{path} is too large for a config or an index: {size:,} bytes")
         return parse_object(file.read(), str(path))
 
@@ -53,7 +37,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
-            raise ValueError(f"the key {key!r} appears twice")
+            raise ValueError(f"the key {quoted(key)} appears twice")
         found[key] = value
     return found
 

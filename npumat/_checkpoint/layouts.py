@@ -4,24 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn
 
 from npumat._checkpoint import weights
-from npumat._checkpoint.config import RAW, Config
-from npumat._checkpoint.safetensors import Tensor
-from npumat._dtypes import Array
-from npumat._quant import AffineArray, MXArray
+from npumat._checkpoint.config import Config
+from npumat._checkpoint.messages import RAW
+from npumat._checkpoint.recipe import Recipe, Value
+from npumat._checkpoint.tensors import Tensor
 
-Value: TypeAlias = "Array | AffineArray | MXArray"
 _SCALE_BYTES = ("U8", "F8_E8M0")
-
-
-class Recipe(NamedTuple):
-    """An entry of a checkpoint: its name, the tensors that it uses up, and how to build it."""
-
-    name: str
-    parts: tuple[Tensor, ...]
-    build: Callable[[], Value]
 
 
 class _Layout(NamedTuple):

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npumat._checkpoint.json_files import brief, is_count, is_shape, parse_object
-from npumat._checkpoint.layouts import Recipe
-from npumat._checkpoint.safetensors import TYPE_NAMES, File, Tensor
+from npumat._checkpoint.json_files import is_count, is_shape, parse_object
+from npumat._checkpoint.messages import brief, quoted
+from npumat._checkpoint.recipe import Recipe
+from npumat._checkpoint.tensors import TYPE_NAMES, File, Tensor
 from npumat._dtypes import Array, name_of
 from npumat._quant import AffineArray, MXArray, QuantizedArray, array_class
 from npumat._quant.base import make_rows
@@ -130,15 +131,17 @@ def recipes(file: File) -> list[Recipe]:
 def _recipe(file: File, name: str, fields: Any) -> Recipe:
     description = _description(fields)
     if description is None:
-        raise ValueError(f"{file.path}: the description of {name!r} is damaged: {brief(fields)}")
+        raise ValueError(
+            f"{file.path}: the description of {quoted(name)} is damaged: {brief(fields)}"
+        )
     tensors = {}
     for role, part in description.parts().items():
         tensor = file.tensors.get(name + part.suffix)
         if tensor is None or (tensor.type, tensor.shape) != (part.type, part.shape):
             found = "missing" if tensor is None else f"{tensor.type} of shape {tensor.shape}"
             raise ValueError(
-                f"{file.path}: {name + part.suffix!r} must be {part.type} of shape {part.shape}, "
-                f"but is {found}"
+                f"{file.path}: {quoted(name + part.suffix)} must be {part.type} of shape "
+                f"{part.shape}, but is {found}"
             )
         tensors[role] = tensor
     return Recipe(name, tuple(tensors.values()), partial(_build, description, tensors))

@@ -7,13 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from npumat._checkpoint import npumat_format
-from npumat._checkpoint.config import Config, read_config
-from npumat._checkpoint.layouts import Recipe, recognise
-from npumat._checkpoint.safetensors import File, Tensor
-from npumat._checkpoint.sources import model_folder, read_files
-
-_PLAIN_TYPES = ("F16", "BF16", "F32", "F64", "I64", "BOOL")
+from npumat._checkpoint.entries import entries
+from npumat._checkpoint.messages import quoted
+from npumat._checkpoint.recipe import Recipe
+from npumat._checkpoint.sources import read_files
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -28,7 +25,8 @@ class Checkpoint(Mapping[str, Any]):
         try:
             return recipe.build()
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{recipe.parts[0].path}: cannot read {name!r}: {error}") from None
+            path = recipe.parts[0].path
+            raise ValueError(f"{path}: cannot read {quoted(name)}: {error}") from None
 
     def __contains__(self, name: object) -> bool:
         return name in self._recipes
@@ -55,15 +53,7 @@ def load(path: str | os.PathLike[str], *, raw: bool = False) -> Mapping[str, Any
     """
     path = as_path(path)
     files = read_files(path)
-    tensors = {name: tensor for file in files for name, tensor in file.tensors.items()}
-    owners = {} if raw else _owners(path, files, tensors)
-    recipes: dict[str, Recipe] = {}
-    for name, tensor in tensors.items():
-        recipe = owners.get(name) or Recipe(name, (tensor,), tensor.array)
-        if recipes.setdefault(recipe.name, recipe) is not recipe:
-            other = recipes[recipe.name].parts[0].name
-            raise ValueError(f"{tensor.path}: {name!r} and {other!r} both give {recipe.name!r}")
-    return Checkpoint(path, recipes)
+    return Checkpoint(path, entries(path, files, raw))
 
 
 def as_path(path: Any) -> Path:
@@ -72,24 +62,3 @@ def as_path(path: Any) -> Path:
     if not os.fspath(path):
         raise ValueError("path is empty")
     return Path(os.path.expanduser(os.fsdecode(path)))
-
-
-def _owners(path: Path, files: list[File], tensors: dict[str, Tensor]) -> dict[str, Recipe]:
-    """For each tensor that is part of a quantised array, the recipe of that array."""
-    ours = [file for file in files if npumat_format.KEY in file.metadata]
-    owners = {
-        part.name: recipe
-        for file in ours
-        for recipe in npumat_format.recipes(file)
-        for part in recipe.parts
-    }
-    rest = {name: tensor for name, tensor in tensors.items() if name not in owners}
-    # A lone file of floats may have nothing to do with the config that lies beside it.
-    related = path.is_dir() or any(tensor.type not in _PLAIN_TYPES for tensor in rest.values())
-    config = read_config(model_folder(path)) if related else Config()
-    if config.method is None and len(ours) == len(files):
-        return owners  # what was saved as plain tensors stays so
-    for tensor in rest.values():
-        if recipe := recognise(tensor, rest, config):
-            owners.update((part.name, recipe) for part in recipe.parts)
-    return owners

@@ -6,8 +6,11 @@ import os
 import re
 from pathlib import Path, PureWindowsPath
 
-from npumat._checkpoint.json_files import brief, read_json
-from npumat._checkpoint.safetensors import File, Tensor, read_file
+from npumat._checkpoint.json_files import read_json
+from npumat._checkpoint.mapped_file import MappedFile
+from npumat._checkpoint.messages import brief, quoted
+from npumat._checkpoint.safetensors import read_safetensors
+from npumat._checkpoint.tensors import File, Tensor
 
 _INDEX = ".safetensors.index.json"
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-)(\d{1,6})(\.safetensors)", re.IGNORECASE)
@@ -51,6 +54,10 @@ def read_files(path: Path) -> list[File]:
     return _merge([read_file(found) for found in files], {})
 
 
+def read_file(path: Path) -> File:
+    return read_safetensors(MappedFile(path))
+
+
 def _listing(folder: Path, endings: str | tuple[str, ...]) -> list[Path]:
     """Hidden files, such as the ._ companions that macOS leaves, are not part of a model."""
     names = sorted(os.listdir(folder))
@@ -80,7 +87,7 @@ def _read_index(path: Path) -> list[File]:
     for name, location in locations.items():
         if name not in files[location].tensors:
             raise ValueError(
-                f"{path} puts tensor {name!r} in {location.name}, which does not hold it"
+                f"{path} puts tensor {quoted(name)} in {location.name}, which does not hold it"
             )
     return _merge(list(files.values()), locations)
 
@@ -108,7 +115,7 @@ def _merge(files: list[File], locations: dict[str, Path]) -> list[File]:
                 del file.tensors[name]
             elif seen.setdefault(name, tensor) is not tensor:
                 raise ValueError(
-                    f"tensor {name!r} is in both {seen[name].path} and {file.path}; "
+                    f"tensor {quoted(name)} is in both {seen[name].path} and {file.path}; "
                     "pass one file or an index"
                 )
     return files

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npumat._checkpoint.config import Config
-from npumat._checkpoint.safetensors import Tensor
+from npumat._checkpoint.tensors import Tensor
 from npumat._dtypes import Array
 from npumat._quant import AffineArray, MXArray
 from npumat._quant.checks import owned

@@ -15,10 +15,10 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from npumat._arrays import as_array
-from npumat._checkpoint.json_files import MOST_JSON_BYTES
+from npumat._checkpoint.mapped_file import MOST_HEADER_BYTES
 from npumat._checkpoint.npumat_format import Description, contents, describe, metadata
 from npumat._checkpoint.reading import as_path
-from npumat._checkpoint.safetensors import TYPE_NAMES, TYPES
+from npumat._checkpoint.tensors import TYPE_NAMES, TYPES
 from npumat._dtypes import Array, name_of
 from npumat._quant import QuantizedArray
 from npumat._quant.packing import pack_codes, row_blocks
@@ -54,7 +54,7 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
         header[name] = {"dtype": entry.type, "shape": entry.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > MOST_JSON_BYTES:
+    if len(text) > MOST_HEADER_BYTES:
         raise ValueError(f"tensors has too many names for one file: the header is {len(text):,} B")
     with _replacing(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)

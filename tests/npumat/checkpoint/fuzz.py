@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import npumat as nm
-from npumat._checkpoint.safetensors import TYPES
+from npumat._checkpoint.tensors import TYPES
 from tests.npumat.checkpoint.samples import file_bytes, our_arrays, peer_samples, write_shards
 
 NUMBERS = [0, 1, 2, 3, 4, 7, 8, 16, 32, 33, -1, -2, 2**31, 2**32, 2**59, 2**63, 2**64, 10**400]

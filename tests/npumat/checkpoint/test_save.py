@@ -10,7 +10,7 @@ from hypothesis import given
 from safetensors.numpy import load_file, save_file
 
 import npumat as nm
-from npumat._checkpoint.safetensors import TYPE_NAMES
+from npumat._checkpoint.tensors import TYPE_NAMES
 from npumat._dtypes import by_name
 from tests.golden import each_case, int4_weight
 from tests.npumat.checkpoint.samples import from_golden, our_arrays, peer_samples, write_file
