@@ -30,7 +30,8 @@ class Mode(NamedTuple):
     - a NumPy or ml_dtypes type: an ndarray of that type, aligned, with any strides;
     - "int4": an int8 ndarray that holds -8 to 7;
     - "affine_int4" or "affine_int8" (`b` only): an `AffineArray`, which the backend decodes;
-    - an MX format such as "mxfp8_e4m3": an `MXArray`, likewise.
+    - "offset_uint4" or "offset_uint8" (`b` only): an `AffineArray` with offsets, likewise;
+    - "nvfp4", or an MX format such as "mxfp8_e4m3": an `MXArray`, likewise.
 
     `c` is the type of the unrounded sums: float32 or wider, or int32 or wider. Integer sums
     must be exact; the caller keeps K small enough for `c` to hold them. A mode whose `c` is
@@ -58,12 +59,13 @@ class QuantizedRows(NamedTuple):
 
     #: Such as "int4" or "mxfp8_e4m3".
     format: str
-    #: uint8 [..., R, bytes], contiguous along a row. Affine codes are two's complement. Four-bit
+    #: uint8 [..., R, bytes], contiguous along a row. Signed codes are two's complement. Four-bit
     #: formats have two codes a byte, the even index in the low nibble; the others have one.
     data: Array
-    #: [..., R, groups]. Affine: float16, bfloat16 or float32. MX: E8M0 bytes, as uint8.
+    #: [..., R, groups]. MX: E8M0 bytes, as uint8. Others: float16, bfloat16 or float32.
     scales: Array
     #: int8, shaped like `scales`, or None if symmetric. A value is (code - zero point) * scale.
+    #: For uint4 and uint8, the offsets, of the scales' type. A value is code * scale + offset.
     zero_points: Array | None
     #: K.
     length: int

@@ -13,10 +13,10 @@ import numpy as np
 from emu._cpu.products import quantized_product
 from npumat._dtypes import Array, name_of
 from npumat._kernels.elementwise import aligned_empty, contiguous_rows, padded
-from npumat._quant.formats import BY_OPERAND, FORMATS, row_bytes
+from npumat._quant.formats import BY_OPERAND, FORMATS, group_count, row_bytes
 from npumat.backend import QuantizedRows
 
-OPERANDS = ("affine_int4", "affine_int8", "mxfp4_e2m1", "mxint8")
+OPERANDS = [name for name in BY_OPERAND if not name.startswith(("mxfp6", "mxfp8"))]
 #: The values of A that share a scale, and the columns of B that are read together.
 BLOCK = PANEL = 32
 
@@ -33,14 +33,20 @@ class Panels(NamedTuple):
     lanes: int
 
 
+def in_halves(b: QuantizedRows) -> bool:
+    """Whether each block has two scales, and no more: NVFP4 and Q6_K."""
+    int8 = b.format == "int8" and b.zero_points is None and b.group_size < b.length
+    return b.group_size == BLOCK // 2 and (int8 or b.format == "nvfp4")
+
+
 def pack(kernels: Any, b: QuantizedRows) -> Panels:
-    """A copy of B [N,K], whose groups are whole blocks."""
+    """A copy of B [N,K], whose groups are whole blocks or `in_halves`."""
     format, (n, k) = FORMATS[b.format], b.shape
     width = row_bytes(b.format, -(-k // BLOCK) * BLOCK)
     data = aligned_empty((-(-n // PANEL), width * PANEL), np.dtype(np.uint8))
     lanes = kernels.pack_panels(format.bits, contiguous_rows(b.data), data)
     zero_points = None if b.zero_points is None else _by_panel(b.zero_points)
-    scales, scale_type = _by_panel(b.scales), name_of(b.scales.dtype)
+    scales, scale_type = _by_panel(b.scales, 1 + in_halves(b)), name_of(b.scales.dtype)
     return Panels(format.operand, data, scales, scale_type, zero_points, b.group_size, lanes)
 
 
@@ -50,7 +56,7 @@ def unpack(panels: Panels, n: int, k: int) -> QuantizedRows:
     rows = words.copy().view(np.uint8).reshape(len(words) * PANEL, -1)
     data = np.ascontiguousarray(rows[:n, : row_bytes(format.name, k)])
     zero_points = None if panels.zero_points is None else _by_row(panels.zero_points, n)
-    scales = _by_row(panels.scales, n)
+    scales = _by_row(panels.scales, n)[:, : group_count(k, panels.group_size)]
     return QuantizedRows(format.name, data, scales, zero_points, k, panels.group_size)
 
 
@@ -70,8 +76,8 @@ def overwrite(panels: Panels, start: int, b: QuantizedRows) -> None:
     data.view(np.uint8).reshape(n, -1)[:, : b.data.shape[1]] = b.data
     words[panel, place // panels.lanes, place % panels.lanes] = data
     for held, new in ((panels.scales, b.scales), (panels.zero_points, b.zero_points)):
-        if held is not None:
-            held.reshape(len(held), -1, PANEL)[panel, :, place] = new
+        if held is not None and new is not None:
+            held.reshape(len(held), -1, PANEL)[panel, : new.shape[1], place] = new
 
 
 def _words(panels: Panels) -> Array:
@@ -81,9 +87,9 @@ def _words(panels: Panels) -> Array:
     return words.transpose(0, 2, 4, 1, 3)
 
 
-def _by_panel(x: Array) -> Array:
-    """[N, groups] as new [panels, groups * PANEL]."""
-    groups, count = x.shape[1], -(-len(x) // PANEL)
+def _by_panel(x: Array, multiple: int = 1) -> Array:
+    """[N, groups] as new [panels, groups * PANEL], with the groups padded to a multiple."""
+    groups, count = -(-x.shape[1] // multiple) * multiple, -(-len(x) // PANEL)
     out = aligned_empty((count, groups, PANEL), x.dtype)
     out[...] = padded(x, count * PANEL, groups).reshape(count, PANEL, groups).swapaxes(1, 2)
     return out.reshape(count, -1)

@@ -37,7 +37,7 @@ _FEW_ROWS = 12  # up to here, reading a [K,N] matrix in place beats transposing 
 _FEW_FLOAT32_ROWS = 8  # and up to here, it beats BLAS
 _TINY = 2**14  # multiplications that cost less than a call of NumPy
 _TRANSPOSED_BYTES = 2**22
-_GROUP_MULTIPLE = 32
+_GROUP_MULTIPLE = 16
 
 
 def dense_product(a: Array, b: Array, out: Array) -> None:
@@ -93,7 +93,7 @@ def _multiply_transposed(kernels: Any, name: str, a: Array, b: Array, out: Array
 
 
 def quantized_product(a: Array, b: QuantizedRows, out: Array) -> None:
-    """B is affine or MX. Each weight is its float32 value, as `decode_rows` gives it."""
+    """B is quantised. Each weight is its float32 value, as `decode_rows` gives it."""
     if not kernel_product(a, b, out, None):
         blas.float_product(a, lambda rows, panel: decode_rows(b.select(rows), out=panel), out)
 
@@ -127,7 +127,7 @@ def kernel_product(a: Array, b: Any, out: Array, epilogue: Epilogue | None) -> b
     return done
 
 
-def has_regular_groups(b: QuantizedRows) -> bool:
+def has_regular_groups(b: QuantizedRows, multiple: int = _GROUP_MULTIPLE) -> bool:
     """Whether no vector of a kernel would straddle two groups."""
-    whole = b.group_size >= b.length or b.group_size % _GROUP_MULTIPLE == 0
+    whole = b.group_size >= b.length or b.group_size % multiple == 0
     return whole and b.group_index is None

@@ -106,7 +106,7 @@ class Nibbles(_Rows):
 
 
 class Quantized(_Rows):
-    """Affine or MX. Scattered groups (g_idx) are gathered into runs, and A is reordered to suit."""
+    """Any format. Scattered groups (g_idx) are gathered into runs, and A is reordered to suit."""
 
     def __init__(self, product: Product, b: Any, keep: bool) -> None:
         rows: QuantizedRows = b.rows(b.ndim - 2)
@@ -179,9 +179,10 @@ class InPanels(Quantized):
 
 
 def suits_panels(rows: QuantizedRows) -> bool:
-    """Whether its groups are whole blocks, or can be gathered into such."""
+    """Whether its groups are whole blocks or halves, or can be gathered into such."""
     gathered = rows.group_index is None or _order_of_groups(rows) is not None
-    return gathered and products.has_regular_groups(rows._replace(group_index=None))
+    whole = products.has_regular_groups(rows._replace(group_index=None), blocks.BLOCK)
+    return gathered and (whole or blocks.in_halves(rows))
 
 
 def _order_of_groups(rows: QuantizedRows) -> Array | None:

@@ -16,6 +16,9 @@ from npumat._lowering.routes import Request, check_strategy
 from npumat._quant.formats import FORMATS
 from npumat.backend import Backend
 
+#: These name a format too, but here they mean the dtype.
+_ALSO_DTYPES = ("int8", "uint8", "uint4")
+
 
 class Device(Closing):
     """A place where products run. Get one from `npumat.device`. It compares equal to its name."""
@@ -75,7 +78,7 @@ class Device(Closing):
 
 
 def _named_type(name: Any, argument: str) -> OperandType:
-    if isinstance(name, str) and name in FORMATS and name != "int8":  # that is a dtype
+    if isinstance(name, str) and name in FORMATS and name not in _ALSO_DTYPES:
         return OperandType(FORMATS[name].operand, FORMATS[name].block or 0)
     dtype = as_dtype(name, argument)
     if name is None or not is_numeric(dtype):

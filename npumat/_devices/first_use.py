@@ -13,7 +13,7 @@ from npumat._dtypes import Array, DType, by_name
 from npumat._errors import AbsentError, UnsupportedError
 from npumat._lowering.operand_types import as_public, rearrange, swapped
 from npumat._quant import AffineArray, MXArray, quantize
-from npumat._quant.formats import BY_OPERAND
+from npumat._quant.formats import BY_OPERAND, Format, group_count
 from npumat.backend import Mode
 
 _GROUP = 32
@@ -112,9 +112,11 @@ def _operand(type_name: str, rows: int, k: int, limit: int, seed: int) -> tuple[
         scales = (2.0 ** pattern(rows, 1, 1, seed)).astype(np.float16)
         codes = pattern(rows, k, min(limit, 8), seed)
         quantized = AffineArray(codes, scales, format=format.name, axis=1)
-    else:
+    elif format.family == "mx":
         values = pattern(rows, k, min(limit, 4), seed)
         quantized = quantize(values.astype(np.float32), format.name, axis=1)
+    else:
+        quantized = _with_float_groups(format, rows, k, min(limit, 8), seed)
     return quantized, quantized.dequantize().astype(np.float64)
 
 
@@ -125,6 +127,21 @@ def _in_groups(format: str, rows: int, k: int, limit: int) -> tuple[AffineArray,
     codes, zeros = pattern(rows, k, limit, 4), pattern(rows, groups, limit, 5)
     array = AffineArray(codes, scales, zeros, format=format, axis=1, group_size=_GROUP)
     return array, array.dequantize(np.float64)
+
+
+def _with_float_groups(
+    format: Format, rows: int, k: int, limit: int, seed: int
+) -> AffineArray | MXArray:
+    """An NVFP4 operand, or one with offsets."""
+    groups = group_count(k, format.block or _GROUP)
+    scales = 2.0 ** pattern(rows, groups, 1, seed)
+    codes = pattern(rows, k, limit, seed) + limit
+    if format.element:
+        return MXArray(codes, scales, format=format.name, axis=1)
+    offsets = pattern(rows, groups, limit, seed + 1)
+    return AffineArray(
+        codes, scales, offsets=offsets, format=format.name, axis=1, group_size=_GROUP
+    )
 
 
 def _grouped_case(dtype: DType) -> tuple[Array, Array, Array, Array]:

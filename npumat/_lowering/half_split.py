@@ -10,7 +10,7 @@ from npumat._dtypes import Array, DType
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
 from npumat._quant import decode_rows
-from npumat._quant.formats import AFFINE_FORMATS
+from npumat._quant.formats import ELEMENTS, OFFSET_FORMATS, is_packed
 from npumat.backend import QuantizedRows
 
 _FLOAT32 = np.dtype(np.float32)
@@ -27,7 +27,7 @@ def split(
     One term does unless `exact`, or where the values have few enough bits. A weight ("b") may be
     rounded to its scales' type.
     """
-    peers_round = name == "b" and x.format in AFFINE_FORMATS
+    peers_round = name == "b" and x.format not in ELEMENTS
     rounding = x.scales.dtype if peers_round else _FLOAT32
     if rounding == dtype and _far_from_overflow(x):
         return [(decode_rows(x, dtype), None)]
@@ -52,9 +52,13 @@ def split(
 
 
 def _far_from_overflow(x: QuantizedRows) -> bool:
-    reach = 16 if x.format == "int4" else 255
-    largest = np.abs(convert(x.scales, _FLOAT32)).max()
-    return x.scales.dtype != np.float16 or bool(largest * reach <= 65504)
+    def largest(values: Array) -> float:
+        return float(np.abs(convert(values, _FLOAT32)).max())
+
+    reach = largest(x.scales) * (16 if is_packed(x.format) else 255)
+    if x.format in OFFSET_FORMATS and x.zero_points is not None:
+        reach += largest(x.zero_points)
+    return x.scales.dtype != np.float16 or reach <= 65504
 
 
 def _terms(values: Array, dtype: DType, exact: bool) -> Iterator[tuple[Array, Array]]:

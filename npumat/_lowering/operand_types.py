@@ -22,7 +22,7 @@ SCATTERED = -1
 
 
 class OperandType(NamedTuple):
-    #: Named as in `Mode`: a dtype, "affine_int4", "affine_int8" or an MX format.
+    #: Named as in `Mode`: a dtype, or a format's operand, such as "affine_int4".
     name: str
     #: Elements that share a scale, or 0 if all of a row do.
     group: int = 0

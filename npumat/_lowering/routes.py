@@ -20,6 +20,8 @@ _STRATEGY_TYPES = {"tensor_core": (*HALVES, "int8"), "residue_first": HALVES}
 _SHORTEST_GOOD_RUN = 16
 #: A mode that rounds A takes groups of B that are multiples of this.
 _BLOCK = 32
+#: And these, for some weights: its backend's `check` decides.
+_OTHER_GROUPS = (_BLOCK // 2, SCATTERED)
 #: The `_effort` of converting every value of an operand.
 _CONVERSION = 4
 
@@ -193,7 +195,7 @@ def _rounding_step(operand: OperandType, target: str) -> Step | None:
 
 
 def _block_step(operand: OperandType, target: str) -> Step | None:
-    if operand.name == target and (operand.group % _BLOCK == 0 or operand.group == SCATTERED):
+    if operand.name == target and (operand.group % _BLOCK == 0 or operand.group in _OTHER_GROUPS):
         return "same"
     return "groups" if target == "affine_int8" and not _has_four_bits(operand) else None
 

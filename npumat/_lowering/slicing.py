@@ -10,6 +10,8 @@ import numpy as np
 from npumat._dtypes import Array, DType
 from npumat._kernels.elementwise import convert
 from npumat._lowering.operand_types import Matrix, rearrange
+from npumat._quant.formats import OFFSET_FORMATS
+from npumat._quant.packing import each_group
 from npumat.backend import QuantizedRows
 
 #: The axes that are the caller's columns and rows.
@@ -55,6 +57,8 @@ def scale_type(x: Matrix) -> DType | None:
 
 def with_float32_scales(x: Matrix) -> Matrix:
     assert isinstance(x, QuantizedRows)
+    if x.format in OFFSET_FORMATS:
+        return each_group(x, lambda y: y.astype(np.float32, copy=False))
     return x._replace(scales=x.scales.astype(np.float32, copy=False))
 
 

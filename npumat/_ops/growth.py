@@ -16,6 +16,7 @@ from npumat._lowering.operand_types import Matrix, OperandType, holds, type_of
 from npumat._lowering.precision import apply_compute, type_after_compute
 from npumat._lowering.slicing import COLUMNS, ROWS
 from npumat._quant import QuantizedArray
+from npumat._quant.formats import OFFSET_FORMATS
 from npumat.backend import QuantizedRows
 
 #: What compute="fast" may lose, of a new column's or row's largest value, in the weight's type.
@@ -190,5 +191,5 @@ def _described(x: Matrix) -> str:
     if not isinstance(x, QuantizedRows):
         return name_of(x.dtype)
     groups = f"{'scattered ' * (x.group_index is not None)}groups of {x.group_size}"
-    zeros = "" if x.zero_points is None else ", with zero points"
+    zeros = "" if x.zero_points is None or x.format in OFFSET_FORMATS else ", with zero points"
     return f"{x.format} in {groups}{zeros}"

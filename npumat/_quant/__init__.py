@@ -27,4 +27,4 @@ def wrap_rows(rows: QuantizedRows) -> QuantizedArray:
 
 
 def array_class(format: str) -> type[AffineArray | MXArray]:
-    return MXArray if FORMATS[format].family == "mx" else AffineArray
+    return MXArray if FORMATS[format].element else AffineArray

@@ -1,4 +1,4 @@
-"""Integer codes with a scale, and perhaps a zero point, for each layer, channel or group."""
+"""Integer codes with a scale, and perhaps a zero point or an offset, for each group."""
 
 from __future__ import annotations
 
@@ -17,23 +17,29 @@ from npumat._quant.checks import (
     owned,
     per_group,
 )
-from npumat._quant.formats import AFFINE_FORMATS, check_choice
+from npumat._quant.formats import AFFINE_FORMATS, OFFSET_FORMATS, check_choice
 from npumat._quant.packing import pack_codes
 from npumat.backend import QuantizedRows
 
+#: The least and greatest code of each format.
+_CODES = AFFINE_FORMATS | OFFSET_FORMATS
+
 
 class AffineArray(QuantizedArray):
-    """int8 or int4 codes, stored packed. A value is (code - zero point) * scale.
+    """Integer codes, stored packed, with a scale for each group.
+
+    In "int8" and "int4", a value is (code - zero point) * scale, and both integers are signed. In
+    "uint8" and "uint4", it is code * scale + offset, with a float offset.
 
     `axis` is the axis that a product sums over, or None for one scale in all. Along it, each run
-    of `group_size` codes (the last may be short; None means all) shares a scale, so `scales` and
-    `zero_points` have the shape of `codes` with the number of groups on that axis. Codes and zero
-    points are signed. The arguments are copied.
+    of `group_size` codes (the last may be short; None means all) shares a scale, so `scales`,
+    `zero_points` and `offsets` have the shape of `codes` with the number of groups on that axis.
+    The arguments are copied.
     """
 
     __module__ = "npumat"
     __slots__ = ()
-    _family = "affine"
+    _formats = tuple(_CODES)
 
     def __init__(
         self,
@@ -44,15 +50,24 @@ class AffineArray(QuantizedArray):
         format: str,
         axis: int | None,
         group_size: int | None = None,
+        offsets: Any = None,
     ) -> None:
-        check_choice(format, AFFINE_FORMATS, "format")
-        codes = as_integers(codes, "codes", AFFINE_FORMATS[format], format)
+        check_choice(format, _CODES, "format")
+        codes = as_integers(codes, "codes", _CODES[format], format)
         position = check_axis(axis, codes.ndim, "codes")
         group_size = check_group_size(group_size, axis)
         grouping = codes.shape, None if axis is None else position, group_size
         scales = owned(per_group(as_scales(scales, "scales"), "scales", *grouping))
-        if zero_points is not None:
-            zero_points = as_integers(zero_points, "zero_points", AFFINE_FORMATS[format], format)
+        if format in OFFSET_FORMATS:
+            if offsets is None or zero_points is not None:
+                raise ValueError(f"{format} needs offsets; zero_points are for int8 and int4")
+            offsets = owned(per_group(as_scales(offsets, "offsets"), "offsets", *grouping))
+            common = scales.dtype if scales.dtype == offsets.dtype else np.dtype(np.float32)
+            scales, zero_points = (x.astype(common, copy=False) for x in (scales, offsets))
+        elif offsets is not None:
+            raise ValueError(f"offsets are for uint8 and uint4, not {format}")
+        elif zero_points is not None:
+            zero_points = as_integers(zero_points, "zero_points", _CODES[format], format)
             zero_points = per_group(zero_points, "zero_points", *grouping).astype(np.int8, "C")
         data = pack_codes(np.moveaxis(codes, position, -1), format)
         rows = make_rows(format, data, scales, zero_points, codes.shape[position], group_size)
@@ -60,7 +75,15 @@ class AffineArray(QuantizedArray):
 
     @property
     def zero_points(self) -> Array | None:
-        """int8, read-only and shaped like `scales`, or None if the array is symmetric."""
+        """int8, read-only and shaped like `scales`; None if it is symmetric or has `offsets`."""
+        return None if self.format in OFFSET_FORMATS else self._zeros()
+
+    @property
+    def offsets(self) -> Array | None:
+        """For uint8 and uint4, the value of code 0: read-only, and like `scales`. Else None."""
+        return self._zeros() if self.format in OFFSET_FORMATS else None
+
+    def _zeros(self) -> Array | None:
         zero_points = self._compact().zero_points
         return None if zero_points is None else self._read_only_view(zero_points)
 

@@ -13,13 +13,13 @@ from npumat._arrays import as_integer
 from npumat._dtypes import Array, as_dtype, name_of
 from npumat._quant.checks import check_axis, check_rows
 from npumat._quant.decode import decode_rows
-from npumat._quant.formats import FORMATS, SCALE_TYPES
+from npumat._quant.formats import BASIC_FORMATS, FORMATS, SCALE_TYPES
 from npumat._quant.indexing import split_index
 from npumat._quant.packing import each_group, pack_codes, unpack_codes
 from npumat.backend import QuantizedRows
 
 _Q = TypeVar("_Q", bound="QuantizedArray")
-_PICKLE_VERSION = 1
+_PICKLE_VERSIONS = (1, 2)
 
 
 class QuantizedArray:
@@ -28,8 +28,8 @@ class QuantizedArray:
     __slots__ = ("__weakref__", "_group_size", "_per_layer", "_position", "_rows", "_shape")
     __array_ufunc__ = None  # so that `ndarray @ q` reaches __rmatmul__
 
-    #: Of the formats that it holds.
-    _family: ClassVar[str]
+    #: Those that it holds.
+    _formats: ClassVar[tuple[str, ...]]
     _rows: QuantizedRows
     #: The axis of this array that is stored last. The others keep their order.
     _position: int
@@ -90,12 +90,12 @@ class QuantizedArray:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of its packed codes, scales and zero points."""
+        """The bytes of its packed codes, scales, and zero points or offsets."""
         return sum(part.nbytes for part in self._compact() if isinstance(part, np.ndarray))
 
     @property
     def codes(self) -> Array:
-        """One element a byte, read-only: int8 values if affine, uint8 bits if MX."""
+        """One element a byte, read-only: int8 for int8 and int4, and otherwise uint8."""
         return self._read_only_view(unpack_codes(self._rows))
 
     @property
@@ -126,7 +126,7 @@ class QuantizedArray:
     @classmethod
     def from_rows(cls: type[_Q], rows: QuantizedRows) -> _Q:
         """The inverse of `rows`: an array [..., R, K], summed over K. Nothing is copied."""
-        check_rows(rows, cls._family)
+        check_rows(rows, cls._formats)
         return cls._of_rows(rows)
 
     @classmethod
@@ -216,7 +216,7 @@ class QuantizedArray:
     def __getstate__(self) -> dict[str, Any]:
         rows = self._compact()
         return {
-            "version": _PICKLE_VERSION,
+            "version": 1 if self.format in BASIC_FORMATS else 2,
             "format": self.format,
             "shape": rows.shape,
             "position": self._position,
@@ -228,10 +228,10 @@ class QuantizedArray:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("version") != _PICKLE_VERSION:
+        if state.get("version") not in _PICKLE_VERSIONS:
             raise ValueError(
                 f"this quantised array was pickled in form {state.get('version')}, and this npumat "
-                f"reads form {_PICKLE_VERSION}; upgrade npumat"
+                f"reads forms up to {_PICKLE_VERSIONS[-1]}; upgrade npumat"
             )
         rows = make_rows(
             state["format"],

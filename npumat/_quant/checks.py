@@ -120,10 +120,10 @@ def owned(x: Array) -> Array:
     return x if mapped and x.flags.c_contiguous and x.flags.aligned else np.array(x, order="C")
 
 
-def check_rows(rows: QuantizedRows, family: str) -> None:
+def check_rows(rows: QuantizedRows, formats: tuple[str, ...]) -> None:
     """Refuse rows whose arrays do not fit one another: the C kernels trust them."""
     expect(rows, QuantizedRows, "rows")
-    check_choice(rows.format, [f.name for f in FORMATS.values() if f.family == family], "format")
+    check_choice(rows.format, formats, "format")
     format, index = FORMATS[rows.format], rows.group_index
     length = whole_number(rows.length, "length")
     size = whole_number(rows.group_size, "group_size", format.block or 1, format.block or 2**62)
@@ -131,7 +131,11 @@ def check_rows(rows: QuantizedRows, family: str) -> None:
     _check_part(rows.data, "data", ("uint8",), (*leading, row_bytes(format.name, length)))
     groups = group_count(length, size) if length and index is None else np.shape(rows.scales)[-1]
     _check_part(rows.scales, "scales", format.scale_types, (*leading, groups))
-    if format.codes is None and not (rows.zero_points is None and index is None):
+    if format.family == "offset":
+        _check_part(rows.zero_points, "offsets", (name_of(rows.scales.dtype),), (*leading, groups))
+        if index is not None:
+            raise ValueError(f"{format.name} has no group_index")
+    elif format.codes is None and not (rows.zero_points is None and index is None):
         raise ValueError(f"{format.name} has no zero_points and no group_index")
     if rows.zero_points is not None and format.codes:
         _check_part(rows.zero_points, "zero_points", ("int8",), (*leading, groups))

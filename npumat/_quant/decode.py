@@ -10,7 +10,7 @@ from npumat._arrays import check_size
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert
 from npumat._kernels.loader import native
-from npumat._quant.formats import MX_FORMATS, element_values, scale_values
+from npumat._quant.formats import ELEMENTS, MX_FORMATS, OFFSET_FORMATS, element_values, scale_values
 from npumat._quant.kernel_inputs import KERNEL_ELEMENTS, affine_arguments, as_matrix, flattened
 from npumat._quant.packing import per_element, row_blocks, unpack_codes
 from npumat.backend import QuantizedRows
@@ -56,20 +56,28 @@ def _decode_in_c(kernels: Any, rows: QuantizedRows, out: Array) -> None:
         rows = rows._replace(data=np.ascontiguousarray(rows.data))
     if rows.format in MX_FORMATS:
         kernels.decode_mx(MX_FORMATS[rows.format], rows.data, rows.scales, out)
+    elif rows.format in ELEMENTS:
+        kernels.decode_nvfp4(ELEMENTS[rows.format], rows.data, rows.scales, out)
+    elif rows.format in OFFSET_FORMATS:
+        kernels.decode_offset(*affine_arguments(rows), out)
     else:
         kernels.decode_affine(*affine_arguments(rows), rows.group_index, out)
 
 
 def _values(rows: QuantizedRows, dtype: Any) -> Array:
-    codes = unpack_codes(rows)
+    format, codes = rows.format, unpack_codes(rows)
     values: Array
-    if rows.format in MX_FORMATS:
-        values = element_values(rows.format).astype(dtype).take(codes)
-        scales = scale_values().take(rows.scales)
-    else:
-        values, scales = codes.astype(dtype), rows.scales
-        if rows.zero_points is not None:
-            values -= per_element(rows.zero_points.astype(dtype), rows)
+    values = (
+        element_values(format).astype(dtype).take(codes)
+        if format in ELEMENTS
+        else codes.astype(dtype)
+    )
+    scales = scale_values().take(rows.scales) if format in MX_FORMATS else rows.scales
+    zeros = None if rows.zero_points is None else per_element(rows.zero_points.astype(dtype), rows)
     with np.errstate(all="ignore"):
+        if zeros is not None and format not in OFFSET_FORMATS:
+            values -= zeros
         values *= per_element(scales.astype(dtype), rows)
+        if zeros is not None and format in OFFSET_FORMATS:
+            values += zeros
     return values

@@ -11,7 +11,7 @@ from npumat._quant.affine import AffineArray
 from npumat._quant.checks import check_axis, check_group_size
 from npumat._quant.encode_affine import encode_affine
 from npumat._quant.encode_mx import encode_mx
-from npumat._quant.formats import BLOCK, FORMATS, MX_FORMATS, SCALE_MODES, check_choice
+from npumat._quant.formats import BASIC_FORMATS, BLOCK, MX_FORMATS, SCALE_MODES, check_choice
 from npumat._quant.mx import MXArray, check_mx_axis
 
 
@@ -56,7 +56,7 @@ def quantize(
     the data would give. The MX formats have blocks of 32, and `scale_mode` ("floor", "ceil", "even"
     or "rceil") rounds their scales. A group or block that holds NaN or inf becomes all NaN.
     """
-    check_choice(format, FORMATS, "format")
+    check_choice(format, BASIC_FORMATS, "format")
     check_choice(scale_mode, SCALE_MODES, "scale_mode")
     if not isinstance(symmetric, (bool, np.bool_)):
         raise TypeError(f"symmetric must be True or False, not {symmetric!r}")

@@ -33,7 +33,8 @@ class Element(NamedTuple):
 
 class Format(NamedTuple):
     name: str
-    #: "affine": integer codes with float scales. "mx": small floats with power-of-two scales.
+    #: "affine": signed codes with float scales. "offset": unsigned ones, with float offsets too.
+    #: "mx": small floats with power-of-two scales. "nvfp4": the same with float scales.
     family: str
     #: Its name in a backend's `Mode`.
     operand: str
@@ -42,7 +43,7 @@ class Format(NamedTuple):
     scale_types: tuple[str, ...]
     #: The group size, if the format fixes it.
     block: int | None = None
-    #: The least and greatest code, if codes are integers.
+    #: The least and greatest code, if it is affine.
     codes: tuple[int, int] | None = None
     element: Element | None = None
 
@@ -52,10 +53,15 @@ def _affine(name: str, bits: int) -> Format:
     return Format(name, "affine", f"affine_{name}", bits, SCALE_TYPES, codes=(-half, half - 1))
 
 
+def _offset(name: str, bits: int) -> Format:
+    return Format(name, "offset", f"offset_{name}", bits, SCALE_TYPES)
+
+
 def _mx(name: str, element: Element) -> Format:
     return Format(name, "mx", name, element.bits, ("uint8",), BLOCK, element=element)
 
 
+_E2M1 = Element("float4_e2m1fn", 4, 1, 0, 2, 6.0)
 FORMATS = {
     format.name: format
     for format in (
@@ -65,13 +71,22 @@ FORMATS = {
         _mx("mxfp8_e5m2", Element("float8_e5m2", 8, 2, -14, 15, 57344.0)),
         _mx("mxfp6_e2m3", Element("float6_e2m3fn", 6, 3, 0, 2, 7.5)),
         _mx("mxfp6_e3m2", Element("float6_e3m2fn", 6, 2, -2, 4, 28.0)),
-        _mx("mxfp4_e2m1", Element("float4_e2m1fn", 4, 1, 0, 2, 6.0)),
+        _mx("mxfp4_e2m1", _E2M1),
         _mx("mxint8", Element("int8", 8, 6, 0, 0, 127 / 64)),
+        _offset("uint8", 8),
+        _offset("uint4", 4),
+        Format("nvfp4", "nvfp4", "nvfp4", 4, ("float32",), 16, element=_E2M1),
     )
 }
 BY_OPERAND = {format.operand: format for format in FORMATS.values()}
-MX_FORMATS = {name: format.element for name, format in FORMATS.items() if format.element}
+ELEMENTS = {name: format.element for name, format in FORMATS.items() if format.element}
+MX_FORMATS = {name: each for name, each in ELEMENTS.items() if FORMATS[name].family == "mx"}
 AFFINE_FORMATS = {name: format.codes for name, format in FORMATS.items() if format.codes}
+OFFSET_FORMATS = {
+    name: (0, 2**format.bits - 1) for name, format in FORMATS.items() if format.family == "offset"
+}
+#: Those that `quantize` makes, and that version 1 of the saved files and of the pickles holds.
+BASIC_FORMATS = (*AFFINE_FORMATS, *MX_FORMATS)
 
 
 def check_choice(value: Any, choices: Collection[str], argument: str) -> None:
@@ -95,7 +110,7 @@ def group_count(length: int, group_size: int | None) -> int:
 @cache
 def element_values(format: str) -> Array:
     """float32 [256]: the value of each MX code. Bits above the element's width are ignored."""
-    element = MX_FORMATS[format]
+    element = ELEMENTS[format]
     codes = np.arange(256)
     if format == "mxint8":
         return np.asarray(codes.astype(np.int8) / 64, np.float32)

@@ -9,7 +9,7 @@ import numpy as np
 
 from npumat._dtypes import Array, name_of
 from npumat._kernels.elementwise import convert
-from npumat._quant.formats import SCALE_TYPES
+from npumat._quant.formats import SCALE_TYPES, is_packed
 from npumat._quant.packing import each_group, row_blocks
 from npumat.backend import QuantizedRows
 
@@ -53,4 +53,4 @@ def flattened(rows: QuantizedRows) -> QuantizedRows:
 def affine_arguments(rows: QuantizedRows) -> tuple[Any, ...]:
     """How the C kernels take an affine matrix."""
     scale_type, size = name_of(rows.scales.dtype), min(rows.group_size, rows.length)
-    return rows.format == "int4", rows.data, scale_type, rows.scales, rows.zero_points, size
+    return is_packed(rows.format), rows.data, scale_type, rows.scales, rows.zero_points, size

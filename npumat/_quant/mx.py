@@ -1,4 +1,4 @@
-"""OCP microscaling formats: blocks of 32 small numbers that share a power of two."""
+"""Microscaling formats, OCP's and NVFP4: blocks of small floats that share a scale."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import numpy as np
 from npumat._arrays import as_array
 from npumat._dtypes import Array, name_of
 from npumat._quant.base import QuantizedArray
-from npumat._quant.checks import as_integers, check_axis, is_untyped, owned, per_group
-from npumat._quant.formats import BLOCK, MX_FORMATS, check_choice
+from npumat._quant.checks import as_integers, as_scales, check_axis, is_untyped, owned, per_group
+from npumat._quant.formats import BLOCK, ELEMENTS, FORMATS, MX_FORMATS, check_choice
 from npumat._quant.packing import pack_codes
 from npumat.backend import QuantizedRows
 
@@ -19,23 +19,25 @@ class MXArray(QuantizedArray):
     """Codes with one E8M0 scale for each 32 along `axis`, the axis that a product sums over.
 
     `codes` holds one element a byte, as bits or in the element's ml_dtypes type. `scales` has the
-    same shape but for ceil(K / 32) on `axis`; byte b is worth 2^(b - 127), and 255 is NaN. The
-    arguments are copied.
+    same shape but for ceil(K / 32) on `axis`; byte b is worth 2^(b - 127), and 255 is NaN. "nvfp4"
+    has a float32 scale for each 16 instead: the block's, times the tensor's. The arguments are
+    copied.
     """
 
     __module__ = "npumat"
     __slots__ = ()
-    _family = "mx"
+    _formats = tuple(ELEMENTS)
 
     def __init__(self, codes: Any, scales: Any, *, format: str, axis: int) -> None:
-        check_choice(format, MX_FORMATS, "format")
-        element = MX_FORMATS[format]
+        check_choice(format, ELEMENTS, "format")
+        element, block = ELEMENTS[format], FORMATS[format].block or BLOCK
         codes = _as_bits(codes, "codes", element.dtype, element.bits, format)
         position = check_mx_axis(axis, codes.ndim, "codes")
-        scales = per_group(_as_scale_bytes(scales), "scales", codes.shape, position, BLOCK)
+        scales = _as_scale_bytes(scales) if format in MX_FORMATS else _as_float_scales(scales)
+        scales = per_group(scales, "scales", codes.shape, position, block)
         data = pack_codes(np.moveaxis(codes, position, -1), format)
-        rows = QuantizedRows(format, data, owned(scales), None, codes.shape[position], BLOCK)
-        self._set(rows, position, BLOCK, False)
+        rows = QuantizedRows(format, data, owned(scales), None, codes.shape[position], block)
+        self._set(rows, position, block, False)
 
     @classmethod
     def from_blocks(cls, blocks: Any, scales: Any) -> MXArray:
@@ -70,6 +72,12 @@ def check_mx_axis(axis: Any, ndim: int, name: str) -> int:
 
 def _as_scale_bytes(scales: Any) -> Array:
     return _as_bits(scales, "scales", "float8_e8m0fnu", 8, "E8M0")
+
+
+def _as_float_scales(scales: Any) -> Array:
+    if as_array(scales, "scales").dtype == np.uint8:  # bits, most likely
+        raise TypeError("scales must be floats for nvfp4; view E4M3 bits as float8_e4m3fn")
+    return as_scales(scales, "scales").astype(np.float32, copy=False)
 
 
 def _as_bits(x: Any, name: str, dtype: str, bits: int, purpose: str) -> Array:

@@ -54,7 +54,7 @@ def pack_into(data: Array, codes: Array, format: str) -> None:
 
 
 def unpack_codes(rows: QuantizedRows) -> Array:
-    """One code a byte, [..., R, K]: int8 if affine, else uint8 bits. It may view `rows.data`."""
+    """One code a byte, [..., R, K]: int8 if signed, else uint8. It may view `rows.data`."""
     return unpack(rows.data, rows.format, rows.length)
 
 
@@ -89,6 +89,6 @@ def per_element(values: Array, rows: QuantizedRows) -> Array:
 
 
 def each_group(rows: QuantizedRows, change: Callable[[Array], Array]) -> QuantizedRows:
-    """Apply a change to the scales and the zero points."""
+    """Apply a change to the scales, and to the zero points or offsets."""
     zero_points = None if rows.zero_points is None else change(rows.zero_points)
     return rows._replace(scales=change(rows.scales), zero_points=zero_points)

@@ -62,9 +62,9 @@ INLINE vb look_up(vb table, vb indices) {
 /* vpmaddubsw takes unsigned weights, so int8 ones pass their signs to A. Its 16-bit sums have
  * room for one word of int8, four of FP4, or all eight of int4. */
 INLINE void dot_word(int format, int word, const int8_t *a, vu b, partial *dot) {
-    const int run = format == AFFINE8 ? 1 : format == FP4 ? 4 : 8;
+    const int run = bits_of(format) == 8 ? 1 : is_fp4(format) ? 4 : 8;
     __m256i x = (__m256i)splat_word_of(a, word), y = (__m256i)b;
-    if (format == AFFINE8) x = _mm256_sign_epi8(x, y), y = _mm256_abs_epi8(y);
+    if (bits_of(format) == 8) x = _mm256_sign_epi8(x, y), y = _mm256_abs_epi8(y);
     __m256i sums = _mm256_maddubs_epi16(y, x);
     if (word % run) sums = _mm256_add_epi16(sums, (__m256i)dot->narrow[0]);
     __asm__("" : "+x"(sums)); /* or GCC puts off the additions, and spills the products */

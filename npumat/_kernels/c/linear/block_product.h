@@ -9,6 +9,7 @@ enum { PREFETCH_BYTES = 2048 }; /* how far ahead B is fetched */
 typedef struct {
     const product *p;
     ptrdiff_t top, rows, blocks, blocks_per_group, group_bytes;
+    int scale_type;
     char *a;
     float *factors;
 } block_job;
@@ -22,12 +23,13 @@ typedef struct {
 
 INLINE ptrdiff_t b_block_bytes(int format) { return PANEL * BLOCK * bits_of(format) / 8; }
 
-INLINE void next_block(const block_job *j, int format, int asymmetric, int rows, cursor *at) {
+INLINE void next_block(const block_job *j, int format, int kind, int rows, cursor *at) {
     at->a += a_block_bytes(rows), at->b += b_block_bytes(format);
     if (--at->left_in_group) return;
     at->left_in_group = j->blocks_per_group;
-    at->scales += j->group_bytes;
-    if (asymmetric) at->zero_points += PANEL;
+    at->scales += (kind == HALVES ? 2 : 1) * j->group_bytes;
+    if (kind == ZERO_POINTS) at->zero_points += PANEL;
+    if (kind == OFFSETS) at->zero_points += j->group_bytes;
 }
 
 INLINE void load_group_as(int type, const char *from, int first, int count, vf scales[]) {
@@ -40,11 +42,11 @@ INLINE void load_group_as(int type, const char *from, int first, int count, vf s
 INLINE void load_group(int format, int type, const char *from, int first, int count, vf scales[]) {
     if (format == FP4)
         load_group_as(E8M0, from, first, count, scales);
-    else if (__builtin_expect(type == FLOAT16, 1))
+    else if (format != NVFP4 && __builtin_expect(type == FLOAT16, 1))
         load_group_as(FLOAT16, from, first, count, scales);
-    else if (type == FLOAT32)
+    else if (format == NVFP4 || type == FLOAT32)
         load_group_as(FLOAT32, from, first, count, scales);
-    else if (format == AFFINE4 || type == BFLOAT16)
+    else if (format != AFFINE8 || type == BFLOAT16)
         load_group_as(BFLOAT16, from, first, count, scales);
     else
         load_group_as(E8M0_64THS, from, first, count, scales);
@@ -53,63 +55,77 @@ INLINE void load_group(int format, int type, const char *from, int first, int co
 /* One block of DOT_VECTORS vectors of columns, in registers. */
 typedef struct {
     vu codes[DOT_VECTORS][BLOCK_DOTS];
-    vf zero_points[DOT_VECTORS];
+    vf extra[DOT_VECTORS]; /* the zero points, the offsets, or the second scales */
 } b_block;
 
-INLINE void load_block(int format, int asymmetric, const cursor *at, int first, int count,
-                       b_block *b) {
+INLINE void load_block(const block_job *j, int format, int kind, const cursor *at, int first,
+                       int count, b_block *b) {
     UNROLLED for (int v = 0; v < count; v++) {
         unpack_block(format, at->b + (first + v) * bits_of(format) * VECTOR_BYTES, b->codes[v]);
-        if (asymmetric)
-            b->zero_points[v] = to_float(load_i8(at->zero_points + (first + v) * LANES));
+        if (kind == ZERO_POINTS)
+            b->extra[v] = to_float(load_i8(at->zero_points + (first + v) * LANES));
+    }
+    if (kind == OFFSETS || kind == HALVES) {
+        const char *from = kind == HALVES ? at->scales + j->group_bytes : at->zero_points;
+        load_group(format, j->scale_type, from, first, count, b->extra);
     }
 }
 
 /* Adds one block to sums[i : i + rows][first : first + DOT_VECTORS]. The dot products take turns,
  * because each step of one must wait for the step before. */
-INLINE void add_block(int format, int asymmetric, a_block a, ptrdiff_t i, int rows,
-                      const b_block *b, const vf scales[], int first, vf sums[][PANEL_VECTORS]) {
-    partial dots[DOT_ROWS][DOT_VECTORS];
-    UNROLLED for (int n = 0; n < rows * DOT_VECTORS; n++) {
-        int32_t start = code_offset(format) ? a.starts[i + n / DOT_VECTORS] : 0;
-        dots[n / DOT_VECTORS][n % DOT_VECTORS] = open_dot(start);
-    }
-    UNROLLED for (int word = 0; word < BLOCK_DOTS; word++) {
-        UNROLLED for (int r = 0; r < rows; r++) {
-            UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
-                dot_word(format, word, a.codes[i + r], b->codes[v][word], &dots[r][v]);
+INLINE void add_block(int format, int kind, a_block a, ptrdiff_t i, int rows, const b_block *b,
+                      const vf scales[], int first, vf sums[][PANEL_VECTORS]) {
+    const int words = kind == HALVES ? BLOCK_DOTS / 2 : BLOCK_DOTS;
+    UNROLLED for (int done = 0; done < BLOCK_DOTS; done += words) {
+        const int32_t *starts = done ? a.second_starts : a.starts;
+        partial dots[DOT_ROWS][DOT_VECTORS];
+        UNROLLED for (int n = 0; n < rows * DOT_VECTORS; n++) {
+            int32_t start = code_offset(format) ? starts[i + n / DOT_VECTORS] : 0;
+            dots[n / DOT_VECTORS][n % DOT_VECTORS] = open_dot(start);
         }
-    }
-    UNROLLED for (int n = 0; n < rows * DOT_VECTORS; n++) {
-        const ptrdiff_t row = i + n / DOT_VECTORS, v = n % DOT_VECTORS;
-        vf x = close_dot(dots[n / DOT_VECTORS][v]) * a.scales[row];
-        if (asymmetric) x = multiply_add(b->zero_points[v], splat(a.totals[row]), x);
-        sums[row][first + v] = multiply_add(x, scales[first + v], sums[row][first + v]);
+        UNROLLED for (int word = done; word < done + words; word++) {
+            UNROLLED for (int r = 0; r < rows; r++) {
+                UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
+                    dot_word(format, word, a.codes[i + r], b->codes[v][word], &dots[r][v]);
+            }
+        }
+        UNROLLED for (int n = 0; n < rows * DOT_VECTORS; n++) {
+            const ptrdiff_t row = i + n / DOT_VECTORS, v = n % DOT_VECTORS;
+            vf x = close_dot(dots[n / DOT_VECTORS][v]) * a.scales[row], sum = sums[row][first + v];
+            if (kind == ZERO_POINTS) x = multiply_add(b->extra[v], splat(a.totals[row]), x);
+            if (kind == OFFSETS) sum = multiply_add(b->extra[v], splat(a.totals[row]), sum);
+            sums[row][first + v] = multiply_add(x, done ? b->extra[v] : scales[first + v], sum);
+        }
     }
 }
 
 /* B is read once, in order. Each block is unpacked once, and then meets all of the tile's rows. */
-INLINE void dot_rows(const block_job *j, int format, int asymmetric, int rows, cursor at,
+INLINE void dot_rows(const block_job *j, int format, int kind, int rows, cursor at,
                      vf sums[][PANEL_VECTORS]) {
-    const int scale_type = j->p->scale_type;
-    for (ptrdiff_t left = j->blocks; left; left--, next_block(j, format, asymmetric, rows, &at)) {
+    const int scale_type = j->scale_type;
+    const int scale_lines = kind == HALVES ? 4 : kind == OFFSETS ? 2 : 1; /* for a block, usually */
+    for (ptrdiff_t left = j->blocks; left; left--, next_block(j, format, kind, rows, &at)) {
         vf scales[PANEL_VECTORS];
         UNROLLED for (int byte = 0; byte < b_block_bytes(format); byte += 64)
             __builtin_prefetch((void *)((uintptr_t)at.b + PREFETCH_BYTES + byte));
-        __builtin_prefetch((void *)((uintptr_t)at.scales + 1024));
-        if (asymmetric) __builtin_prefetch((void *)((uintptr_t)at.zero_points + 512));
+        UNROLLED for (int byte = 0; byte < 64 * scale_lines; byte += 64) {
+            __builtin_prefetch((void *)((uintptr_t)at.scales + 1024 + byte));
+            if (kind == ZERO_POINTS || kind == OFFSETS)
+                __builtin_prefetch((void *)((uintptr_t)at.zero_points + 512 + byte));
+        }
         /* A type that is not known here is tested once. A known one is spared the registers. */
-        if (format != FP4) load_group(format, scale_type, at.scales, 0, PANEL_VECTORS, scales);
+        if (!is_fp4(format)) load_group(format, scale_type, at.scales, 0, PANEL_VECTORS, scales);
         UNROLLED for (int first = 0; first < PANEL_VECTORS; first += DOT_VECTORS) {
             a_block a = a_block_at(at.a, rows);
             b_block b;
             ptrdiff_t i = 0;
-            if (format == FP4) load_group(FP4, E8M0, at.scales, first, DOT_VECTORS, scales + first);
-            load_block(format, asymmetric, &at, first, DOT_VECTORS, &b);
+            if (is_fp4(format))
+                load_group(format, scale_type, at.scales, first, DOT_VECTORS, scales + first);
+            load_block(j, format, kind, &at, first, DOT_VECTORS, &b);
             for (; i + DOT_ROWS <= rows; i += DOT_ROWS)
-                add_block(format, asymmetric, a, i, DOT_ROWS, &b, scales, first, sums);
+                add_block(format, kind, a, i, DOT_ROWS, &b, scales, first, sums);
             _Pragma("GCC unroll 1") for (; i < rows; i++)
-                add_block(format, asymmetric, a, i, 1, &b, scales, first, sums);
+                add_block(format, kind, a, i, 1, &b, scales, first, sums);
         }
     }
 }
@@ -118,31 +134,34 @@ INLINE void dot_rows(const block_job *j, int format, int asymmetric, int rows, c
 #include "block_dotprod.h"
 #endif
 
-INLINE void dot_panel_as(const block_job *j, int format, int asymmetric, int rows, cursor at,
+INLINE void dot_panel_as(const block_job *j, int format, int kind, int rows, cursor at,
                          vf sums[][PANEL_VECTORS]) {
     if (rows == 1) { /* its sums stay in registers */
         vf only[1][PANEL_VECTORS] = {0};
-        dot_rows(j, format, asymmetric, 1, at, only);
+        dot_rows(j, format, kind, 1, at, only);
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[0][v] = only[0][v];
         return;
     }
     memset(sums, 0, rows * sizeof *sums);
 #if ARM_LEVEL == 2
-    if (rows == BLOCK_ROWS) return dot_full_tile(j, format, asymmetric, at, sums);
+    if (rows == BLOCK_ROWS) return dot_full_tile(j, format, kind, at, sums);
 #endif
-    dot_rows(j, format, asymmetric, rows, at, sums);
+    dot_rows(j, format, kind, rows, at, sums);
 }
 
 APART void dot_panel(const block_job *j, int rows, cursor at, vf sums[restrict][PANEL_VECTORS]) {
-#define CALL(format)                                         \
-    (at.zero_points ? dot_panel_as(j, format, 1, rows, at, sums) \
-                    : dot_panel_as(j, format, 0, rows, at, sums))
-    if (j->p->format == FP4)
-        dot_panel_as(j, FP4, 0, rows, at, sums);
-    else if (j->p->format == AFFINE4)
-        CALL(AFFINE4);
+    const int format = j->p->format;
+#define CALL(format, kind) dot_panel_as(j, format, kind, rows, at, sums)
+    if (format == AFFINE4)
+        at.zero_points ? CALL(AFFINE4, ZERO_POINTS) : CALL(AFFINE4, SYMMETRIC);
+    else if (format == AFFINE8 && !in_halves(j->p))
+        at.zero_points ? CALL(AFFINE8, ZERO_POINTS) : CALL(AFFINE8, SYMMETRIC);
+    else if (format == AFFINE8)
+        CALL(AFFINE8, HALVES);
+    else if (has_offsets(format))
+        format == OFFSET4 ? CALL(OFFSET4, OFFSETS) : CALL(OFFSET8, OFFSETS);
     else
-        CALL(AFFINE8);
+        format == FP4 ? CALL(FP4, SYMMETRIC) : CALL(NVFP4, HALVES);
 #undef CALL
 }
 
@@ -152,8 +171,8 @@ APART void round_rows(void *context, ptrdiff_t begin, ptrdiff_t end) {
     const block_job *j = context;
     for (ptrdiff_t i = begin; i < end; i++) {
         ptrdiff_t m = i - i % BLOCK_ROWS;
-        j->factors[i] = round_row(j->p->format, nm_row(&j->p->a, j->top + i), j->p->a.cols,
-                                  a_tile(j, m), NM_MIN(BLOCK_ROWS, j->rows - m), i - m);
+        j->factors[i] = round_row(j->p, nm_row(&j->p->a, j->top + i), a_tile(j, m),
+                                  NM_MIN(BLOCK_ROWS, j->rows - m), i - m);
     }
 }
 
@@ -182,7 +201,7 @@ enum { BLOCK_SLAB_BYTES = 384 << 10 };
 APART int multiply_blocks(const product *p) {
     block_job j = {p, .blocks = NM_CEIL_DIV(p->a.cols, BLOCK),
                    .blocks_per_group = NM_CEIL_DIV(p->group_size, BLOCK),
-                   .group_bytes = PANEL * p->scales.itemsize};
+                   .group_bytes = PANEL * p->scales.itemsize, .scale_type = p->scale_type};
     const ptrdiff_t row_bytes = j.blocks * a_block_bytes(1);
     ptrdiff_t slab = NM_MAX(BLOCK_SLAB_BYTES / row_bytes / BLOCK_ROWS, 1) * BLOCK_ROWS;
     slab = NM_MIN(slab, p->a.rows);

@@ -10,10 +10,11 @@ INLINE int step_bytes(int format) { return step_length(format) * bits_of(format)
 
 INLINE ptrdiff_t steps_per_group(const product *p, int format) {
     if (format == FP4 || format == MINIFLOAT) return MX_GROUP / STEP_WORDS;
+    if (format == NVFP4) return NM_CEIL_DIV(HALF_GROUP, STEP_WORDS);
     return NM_CEIL_DIV(p->group_size, step_length(format));
 }
 
-/* The scales and zero points of up to WINDOW groups of a row. */
+/* The scales, and the zero points or offsets, of up to WINDOW groups of a row. */
 typedef struct {
     float scale[WINDOW], zero[WINDOW];
 } window;
@@ -47,15 +48,17 @@ APART void fill_window(const product *p, ptrdiff_t row, ptrdiff_t first, ptrdiff
     count = NM_MIN(count, p->scales.cols - first);
     for (ptrdiff_t i = 0; i < count; i += LANES) {
         vf scale = load_scales(p->scale_type, items(&p->scales, row, first + i, spare)), zero = {0};
-        if (p->zero_points.data)
-            zero = to_float(load_i8(items(&p->zero_points, row, first + i, spare)));
+        if (p->zero_points.data) {
+            const void *from = items(&p->zero_points, row, first + i, spare);
+            zero = load_floats(has_offsets(p->format) ? p->scale_type : INT8, from);
+        }
         store(w->scale + i, (vu)scale);
         store(w->zero + i, (vu)zero);
     }
 }
 
-/* One group's scale and zero point, in the form that `decode` wants. An affine group that is
- * `unscaled` gives code - zero point. */
+/* One group's scale and zero point or offset, in the form that `decode` wants. An affine group
+ * that is `unscaled` gives code - zero point. */
 typedef struct {
     vf scale, zero, odd_zero, table;
 } group;
@@ -65,7 +68,8 @@ INLINE group open_group(int format, const window *w, ptrdiff_t index, int unscal
     if (!is_scaled(format)) return g;
     g.scale = splat(unscaled ? 1 : w->scale[index]);
     g.zero = splat(w->zero[index]);
-    if (format == FP4) g.table = fp4_table(g.scale);
+    if (is_fp4(format)) g.table = fp4_table(g.scale);
+    if (format == OFFSET4) g.table = multiply_add(to_float((vi)lane_numbers()), g.scale, g.zero);
     if (format != AFFINE4) return g;
 #if LANES == 16
     g.table = ((vf){0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1} - g.zero) * g.scale;
@@ -86,6 +90,15 @@ INLINE void int4_values(vu bytes, group g, vu out[2]) {
 #endif
 }
 
+INLINE void offset4_values(vu bytes, group g, vu out[2]) {
+#if LANES == 16
+    int4_values(bytes, g, out);
+#else
+    out[0] = (vu)multiply_add(to_float((vi)bytes & 0x0f), g.scale, g.zero);
+    out[1] = (vu)multiply_add(to_float((vi)bytes >> 4), g.scale, g.zero);
+#endif
+}
+
 INLINE vf minifloat_values(vu codes, minifloat f) {
     int width = f.exponent_bits + f.mantissa_bits, bias = (1 << (f.exponent_bits - 1)) - 1;
     vu magnitude = codes & ((1u << width) - 1);
@@ -99,7 +112,9 @@ INLINE vf minifloat_values(vu codes, minifloat f) {
 INLINE void decode(int format, minifloat f, const char *from, group g, vu out[2]) {
     if (format == AFFINE4) {
         int4_values(load_u8(from), g, out);
-    } else if (format == FP4) {
+    } else if (format == OFFSET4) {
+        offset4_values(load_u8(from), g, out);
+    } else if (is_fp4(format)) {
         vu bytes = load_u8(from);
         out[0] = (vu)fp4_values(bytes, g.table);
         out[1] = (vu)fp4_values(bytes >> 4, g.table);
@@ -121,6 +136,8 @@ INLINE void decode(int format, minifloat f, const char *from, group g, vu out[2]
                 out[i] = load(from);
             else if (format == AFFINE8)
                 out[i] = (vu)((to_float(load_i8(from)) - g.zero) * g.scale);
+            else if (format == OFFSET8)
+                out[i] = (vu)multiply_add(to_float((vi)load_u8(from)), g.scale, g.zero);
             else if (format == MINIFLOAT)
                 out[i] = (vu)(minifloat_values(load_u8(from), f) * g.scale);
             else
@@ -215,7 +232,10 @@ typedef struct {
         case BFLOAT16: call(BFLOAT16); break; \
         case AFFINE8: call(AFFINE8); break;  \
         case AFFINE4: call(AFFINE4); break;  \
+        case OFFSET8: call(OFFSET8); break;  \
+        case OFFSET4: call(OFFSET4); break;  \
         case FP4: call(FP4); break;          \
+        case NVFP4: if (LANES < 16) call(NVFP4); break; \
         case MINIFLOAT: call(MINIFLOAT); break; \
         case INT8: call(INT8); break;        \
         default: call(INT4);                 \

@@ -25,7 +25,7 @@ INLINE vu dot_lane_add(vu a, vu b, int lane, vu sums) {
 INLINE void dot_word(int format, int word, const int8_t *a, vu b, partial *dot) {
     dot->wide[0] = dot_lane_add(b, load(a + word / 4 * VECTOR_BYTES), word % 4, dot->wide[0]);
 }
-INLINE partial open_dot(int32_t start) { return (partial){{(vu)splat(MAGIC)}}; }
+INLINE partial open_dot(int32_t start) { return (partial){{(vu)splat(MAGIC) + start}}; }
 INLINE vf close_dot(partial dot) { return (vf)dot.wide[0] - MAGIC; } /* quicker than converting */
 
 #include "kernels.h"

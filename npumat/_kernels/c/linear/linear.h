@@ -6,18 +6,22 @@
 #include "common.h"
 
 /* How B is stored. INT8 and INT4 multiply an int8 A; the others a float32 one.
- * PAIRS is BFLOAT16 that is not widened (pairs.h). */
-enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS, AFFINE8, AFFINE4, FP4, MINIFLOAT, INT8, INT4 };
+ * PAIRS is BFLOAT16 that is not widened (pairs.h). The OFFSET formats have unsigned codes, and
+ * their zero_points are offsets of the scales' type. NVFP4 is FP4 with FLOAT32 scales. */
+enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS };
+enum { AFFINE8 = PAIRS + 1, AFFINE4, OFFSET8, OFFSET4, FP4, NVFP4, MINIFLOAT, INT8, INT4 };
 /* Scales are FLOAT32, FLOAT16, BFLOAT16 or these. mxint8 is AFFINE8 with E8M0 / 64. */
 enum { E8M0 = 16, E8M0_64THS };
-enum { MX_GROUP = 32 };
+enum { MX_GROUP = 32, HALF_GROUP = 16 }; /* the second is NVFP4's and Q6_K's */
 /* A product in blocks rounds BLOCK values of A together, and reads PANEL columns of B together. */
 enum { BLOCK = 32, PANEL = 32 };
 
 NM_INLINE int is_integer(int format) { return format == INT8 || format == INT4; }
 NM_INLINE int is_scaled(int format) { return format >= AFFINE8 && format <= MINIFLOAT; }
+NM_INLINE int has_offsets(int format) { return format == OFFSET8 || format == OFFSET4; }
+NM_INLINE int is_fp4(int format) { return format == FP4 || format == NVFP4; }
 NM_INLINE int bits_of(int format) {
-    if (format == AFFINE4 || format == FP4 || format == INT4) return 4;
+    if (format == AFFINE4 || format == OFFSET4 || is_fp4(format) || format == INT4) return 4;
     return format == FLOAT32 ? 32 : format <= PAIRS ? 16 : 8;
 }
 
@@ -42,6 +46,11 @@ typedef struct {
     ptrdiff_t group_size;
     epilogue epilogue;
 } product;
+
+/* Whether a group of B ends in the middle of a BLOCK. */
+NM_INLINE int in_halves(const product *p) {
+    return p->format == NVFP4 || (p->group_size < p->a.cols && p->group_size % BLOCK);
+}
 
 /* dst = src, for matrices of one shape. */
 typedef struct {

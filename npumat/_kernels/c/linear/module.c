@@ -23,6 +23,9 @@ static const named_format FORMATS[] = {
     {"int4", INT4},
     {"affine_int4", AFFINE4},
     {"affine_int8", AFFINE8},
+    {"offset_uint4", OFFSET4},
+    {"offset_uint8", OFFSET8},
+    {"nvfp4", NVFP4},
     {"mxfp4_e2m1", FP4, E8M0},
     {"mxint8", AFFINE8, E8M0_64THS},
     {"mxfp8_e4m3", MINIFLOAT, E8M0, {4, 3, 0x7e}},
@@ -124,16 +127,26 @@ static int check_groups(product *p, const named_format *found, const char *scale
     if (!is_scaled(p->format)) return 1;
     p->scale_type = found->mx_scales;
     if (!found->mx_scales && !find_float(scale_type, &p->scale_type)) return 0;
-    int regular = found->mx_scales ? size == MX_GROUP || (k <= size && size < MX_GROUP)
-                                   : size >= k || (size > 0 && size % MX_GROUP == 0);
+    ptrdiff_t fixed = found->mx_scales ? MX_GROUP : p->format == NVFP4 ? HALF_GROUP : 0;
+    int regular = fixed ? size == fixed || (k <= size && size < fixed)
+                        : size >= k || (size > 0 && size % HALF_GROUP == 0);
     if (!require(regular, "group_size does not suit the kernels")) return 0;
     p->group_size = NM_MIN(size, k);
-    ptrdiff_t items = NM_CEIL_DIV(k, p->group_size) * columns;
+    ptrdiff_t groups = NM_CEIL_DIV(k, p->group_size);
+    ptrdiff_t items = (columns > 1 && in_halves(p) ? NM_ROUND_UP(groups, 2) : groups) * columns;
     int layout = columns > 1 ? NM_ROWS : NM_STRIDED;
     ptrdiff_t scale_bytes = found->mx_scales ? 1 : bits_of(p->scale_type) / 8;
     return require(p->scales.data != NULL, "scales are missing") &&
+           require(p->zero_points.data || !has_offsets(p->format), "offsets are missing") &&
+           require(p->format != NVFP4 || p->scale_type == FLOAT32, "nvfp4 has float32 scales") &&
            nm_check(&p->scales, "scales", p->b.rows, items, scale_bytes, layout) &&
-           nm_check(&p->zero_points, "zero_points", p->b.rows, items, 1, layout);
+           nm_check(&p->zero_points, "zero_points", p->b.rows, items,
+                    has_offsets(p->format) ? scale_bytes : 1, layout);
+}
+
+static int check_halves(const product *p) {
+    int int8 = p->format == AFFINE8 && p->group_size == HALF_GROUP && !p->zero_points.data;
+    return require(!in_halves(p) || int8 || p->format == NVFP4, "these groups do not suit blocks");
 }
 
 static PyObject *close_product(product *p, PyObject *result) {
@@ -145,6 +158,7 @@ static PyObject *close_product(product *p, PyObject *result) {
 static const kernels *kernels_for(const product *p) {
 #if NM_X86 /* One row by 16-bit floats waits on the caches, which feed narrower loads faster. */
     if (nm_has(NM_AVX2) && p->a.rows == 1 && bits_of(p->format) == 16) return &avx2_kernels;
+    if (nm_has(NM_AVX2) && in_halves(p)) return &avx2_kernels; /* a wider step spans two groups */
 #endif
     return best_kernels();
 }
@@ -197,7 +211,8 @@ static PyObject *py_multiply_blocks(PyObject *self, PyObject *args) {
              require(is_scaled(p.format) && p.format != MINIFLOAT, "these are no integer codes") &&
              check_panels(&p.b, p.out.cols, NM_CEIL_DIV(p.a.cols * bits_of(p.format), 8),
                           bits_of(p.format)) &&
-             check_groups(&p, found, scale_type, PANEL) && (chosen = kernels_for_lanes(lanes));
+             check_groups(&p, found, scale_type, PANEL) && check_halves(&p) &&
+             (chosen = kernels_for_lanes(lanes));
     return close_product(&p, ok ? run_product(&p, chosen->multiply_blocks) : NULL);
 }
 

@@ -63,7 +63,7 @@ INLINE void dot_word(int format, int word, const int8_t *a, vu b, partial *dot) 
     vu pairs = (vu)(low_bytes(x) * low_bytes(b) + ((vs)x >> 8) * ((vs)b >> 8));
     dot->wide[0] += (vu)((vi)(pairs << 16) >> 16) + (vu)((vi)pairs >> 16);
 }
-INLINE partial open_dot(int32_t start) { return (partial){0}; }
+INLINE partial open_dot(int32_t start) { return (partial){{splat_word(start)}}; }
 INLINE vf close_dot(partial dot) { return to_float((vi)dot.wide[0]); }
 
 #include "kernels.h"

@@ -122,10 +122,10 @@ INLINE vb look_up(vb table, vb indices);
 typedef struct {
     vu wide[2], narrow[2];
 } partial;
-INLINE partial open_dot(int32_t start); /* 0, unless the dot product's B is unsigned */
+INLINE partial open_dot(int32_t start);
 /* Adds to each lane the dot product of its four bytes of `b` and word `word` of `a`. */
 INLINE void dot_word(int format, int word, const int8_t *a, vu b, partial *dot);
-INLINE vf close_dot(partial dot); /* after words 0 to 7, in order */
+INLINE vf close_dot(partial dot); /* after a block's words or half of them, in order */
 
 /* LANES values of an unscaled format. */
 INLINE vf load_floats(int format, const void *from) {

@@ -60,6 +60,24 @@ NM_INLINE void decode_affine(const quant_job *job, ptrdiff_t begin, ptrdiff_t en
 }
 QUANT_TASK(decode_affine)
 
+/* Unsigned codes, whose `zero_points` are float offsets. */
+NM_INLINE void decode_offset(const quant_job *job, ptrdiff_t begin, ptrdiff_t end) {
+    uint8_t buffer[SPAN];
+    for (ptrdiff_t row = begin; row < end; row++)
+        for (ptrdiff_t start = 0; start < job->values.cols; start += SPAN) {
+            ptrdiff_t count = NM_MIN(SPAN, job->values.cols - start);
+            const uint8_t *restrict codes = read_codes(job, row, start, count, 0, buffer);
+            float *restrict out = (float *)nm_row(&job->values, row) + start;
+            for (ptrdiff_t i = 0, group = start / job->group_size; i < count; group++) {
+                float scale = load_float(item(&job->scales, row, group), job->scale_type);
+                float offset = load_float(item(&job->zero_points, row, group), job->scale_type);
+                for (ptrdiff_t stop = run_end(job, group, start + count) - start; i < stop; i++)
+                    out[i] = (float)codes[i] * scale + offset;
+            }
+        }
+}
+QUANT_TASK(decode_offset)
+
 /* Only the 8-bit types have `specials`: codes above the largest value's, which are inf or NaN. */
 NM_INLINE void float_values(const uint8_t *restrict codes, ptrdiff_t count, float scale,
                             mx_element e, int specials, float *restrict out) {
@@ -93,7 +111,7 @@ NM_INLINE float scale_value(uint32_t byte) {
     return nm_float(byte == NAN_SCALE ? 0x7fc00000 : byte ? byte << 23 : 1 << 22);
 }
 
-NM_INLINE void decode_mx(const quant_job *job, ptrdiff_t begin, ptrdiff_t end) {
+NM_INLINE void decode_blocks(const quant_job *job, int block, ptrdiff_t begin, ptrdiff_t end) {
     const mx_element element = job->element;
     uint8_t buffer[SPAN];
     for (ptrdiff_t row = begin; row < end; row++)
@@ -101,13 +119,24 @@ NM_INLINE void decode_mx(const quant_job *job, ptrdiff_t begin, ptrdiff_t end) {
             ptrdiff_t count = NM_MIN(SPAN, job->values.cols - start);
             const uint8_t *codes = read_codes(job, row, start, count, 0, buffer);
             float *out = (float *)nm_row(&job->values, row) + start;
-            for (ptrdiff_t i = 0; i < count; i += BLOCK) {
-                float scale = scale_value((uint8_t)*item(&job->scales, row, (start + i) / BLOCK));
-                if (count - i >= BLOCK)
-                    block_values(codes + i, BLOCK, scale, element, out + i);
+            for (ptrdiff_t i = 0; i < count; i += block) {
+                const char *stored = item(&job->scales, row, (start + i) / block);
+                float scale = block == BLOCK ? scale_value((uint8_t)*stored)
+                                             : load_float(stored, FLOAT32);
+                if (count - i >= block)
+                    block_values(codes + i, block, scale, element, out + i);
                 else
                     block_values(codes + i, count - i, scale, element, out + i);
             }
         }
 }
+
+NM_INLINE void decode_mx(const quant_job *job, ptrdiff_t begin, ptrdiff_t end) {
+    decode_blocks(job, BLOCK, begin, end);
+}
 QUANT_TASK(decode_mx)
+
+NM_INLINE void decode_nvfp4(const quant_job *job, ptrdiff_t begin, ptrdiff_t end) {
+    decode_blocks(job, NVFP4_BLOCK, begin, end);
+}
+QUANT_TASK(decode_nvfp4)

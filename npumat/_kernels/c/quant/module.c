@@ -75,13 +75,21 @@ static PyObject *encode_mx(PyObject *self, PyObject *args) {
     return run(&j, sound && check(&j, 1, 1, NM_ROWS), encode_mx_task());
 }
 
-/* decode_mx(element, data, scales, out) */
-static PyObject *decode_mx(PyObject *self, PyObject *args) {
-    quant_job j = {.group_size = BLOCK};
+/* (element, data, scales, out) */
+static PyObject *decode_blocks(PyObject *args, int block, int scale_size, nm_task task) {
+    quant_job j = {.group_size = block};
     int sound = PyArg_ParseTuple(args, "O&O&O&O&", as_element, &j.element, nm_input, &j.data,
                                  nm_input, &j.scales, nm_output, &j.values);
     j.packed = j.element.bits == 4;
-    return run(&j, sound && check(&j, 1, 1, NM_STRIDED), decode_mx_task());
+    return run(&j, sound && check(&j, scale_size, 1, NM_STRIDED), task);
+}
+
+static PyObject *decode_mx(PyObject *self, PyObject *args) {
+    return decode_blocks(args, BLOCK, 1, decode_mx_task());
+}
+
+static PyObject *decode_nvfp4(PyObject *self, PyObject *args) {
+    return decode_blocks(args, NVFP4_BLOCK, 4, decode_nvfp4_task());
 }
 
 /* extremes(type, x, group_size, above, below), which start as zeros */
@@ -110,12 +118,24 @@ static PyObject *decode_affine(PyObject *self, PyObject *args) {
     return run(&j, sound && check(&j, size_of(j.scale_type), 1, NM_STRIDED), decode_affine_task());
 }
 
+/* decode_offset(packed, data, scale_type, scales, offsets, group_size, out) */
+static PyObject *decode_offset(PyObject *self, PyObject *args) {
+    quant_job j = {0};
+    int sound = PyArg_ParseTuple(args, "pO&O&O&O&nO&", &j.packed, nm_input, &j.data, as_type,
+                                 &j.scale_type, nm_input, &j.scales, nm_input, &j.zero_points,
+                                 &j.group_size, nm_output, &j.values);
+    ptrdiff_t size = size_of(j.scale_type);
+    return run(&j, sound && check(&j, size, size, NM_STRIDED), decode_offset_task());
+}
+
 static PyMethodDef methods[] = {
     {"encode_mx", encode_mx, METH_VARARGS, NULL},
     {"decode_mx", decode_mx, METH_VARARGS, NULL},
+    {"decode_nvfp4", decode_nvfp4, METH_VARARGS, NULL},
     {"extremes", extremes, METH_VARARGS, NULL},
     {"encode_affine", encode_affine, METH_VARARGS, NULL},
     {"decode_affine", decode_affine, METH_VARARGS, NULL},
+    {"decode_offset", decode_offset, METH_VARARGS, NULL},
     {0},
 };
 NM_MODULE(quant, methods)

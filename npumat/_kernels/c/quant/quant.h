@@ -5,7 +5,7 @@
 
 #include "common.h"
 
-enum { BLOCK = 32, NAN_SCALE = 255 };
+enum { BLOCK = 32, NVFP4_BLOCK = 16, NAN_SCALE = 255 };
 enum { MAGNITUDE = 0x7fffffff, INFINITE = 0x7f800000, MANTISSA = 0x7fffff };
 enum { FLOAT32, FLOAT16, BFLOAT16 }; /* the types of inputs and of affine scales */
 
@@ -25,8 +25,9 @@ typedef struct {
     int32_t carry; /* see _carry in npumat/_quant/encode_mx.py */
 } quant_job;
 
-NM_HIDDEN nm_task encode_mx_task(void), decode_mx_task(void);
+NM_HIDDEN nm_task encode_mx_task(void), decode_mx_task(void), decode_nvfp4_task(void);
 NM_HIDDEN nm_task encode_affine_task(void), decode_affine_task(void), extremes_task(void);
+NM_HIDDEN nm_task decode_offset_task(void);
 
 /* Defines name_task(), which picks the best build of `name(job, begin, end)` for this CPU. */
 #define QUANT_BUILD(name, suffix, target)                                          \
