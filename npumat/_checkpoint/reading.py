@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from npumat._checkpoint.entries import entries
+from npumat._checkpoint.gguf.entries import gguf_entries
+from npumat._checkpoint.gguf.metadata import Metadata
 from npumat._checkpoint.messages import quoted
 from npumat._checkpoint.recipe import Recipe
 from npumat._checkpoint.sources import read_files
@@ -16,9 +19,15 @@ from npumat._checkpoint.sources import read_files
 class Checkpoint(Mapping[str, Any]):
     """Arrays by name, each read when it is asked for, and not cached."""
 
-    def __init__(self, path: Path, recipes: dict[str, Recipe]) -> None:
+    def __init__(self, path: Path, recipes: dict[str, Recipe], metadata: Mapping[str, Any]) -> None:
         self._path = path
         self._recipes = recipes
+        self._metadata = metadata
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The keys of a GGUF header, or safetensors' `__metadata__`. The first file's win."""
+        return self._metadata
 
     def __getitem__(self, name: str) -> Any:
         recipe = self._recipes[name]
@@ -44,8 +53,8 @@ class Checkpoint(Mapping[str, Any]):
         return dict, (list(self.items()),)
 
 
-def load(path: str | os.PathLike[str], *, raw: bool = False) -> Mapping[str, Any]:
-    """The tensors of a .safetensors file, an index of shards, or a model's folder, by name.
+def load(path: str | os.PathLike[str], *, raw: bool = False) -> Checkpoint:
+    """The tensors of a GGUF or safetensors file, an index of shards, or a model's folder, by name.
 
     Files are mapped, and a tensor is read when it is asked for. Plain tensors are read-only
     ndarrays. The tensors of a quantised layer come as one AffineArray or MXArray, named and
@@ -53,7 +62,10 @@ def load(path: str | os.PathLike[str], *, raw: bool = False) -> Mapping[str, Any
     """
     path = as_path(path)
     files = read_files(path)
-    return Checkpoint(path, entries(path, files, raw))
+    if files and isinstance(files[0].metadata, Metadata):
+        return Checkpoint(path, gguf_entries(files, raw), files[0].metadata)
+    metadata = {key: text for file in reversed(files) for key, text in file.metadata.items()}
+    return Checkpoint(path, entries(path, files, raw), MappingProxyType(metadata))
 
 
 def as_path(path: Any) -> Path:

@@ -18,6 +18,7 @@ from npumat._checkpoint.tensors import TYPES, File, Tensor, check_coverage
 _OTHER_FILES = {
     rb"PK\x03\x04|\x80[\x02-\x05]": "a pickle or a zip archive, which is never loaded",
     rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "an ONNX model",
+    rb"GGUF": "a GGUF file under another name; pass that file itself",
     rb"RKNN": "a compiled RKNN model",
     rb"lmgg|fmgg|tjgg": "in the GGML format that came before GGUF",
     rb"\x93NUMPY": "a NumPy file",

@@ -46,7 +46,7 @@ def test_small_floats(tmp_path):
     tensors = nm.load(path)
     values = [tensors[name].astype(np.float32).tolist() for name in list(header)[:5]]
     assert values == [[1.5], [448], [57344], [128], [0.5, -6]]
-    with pytest.raises(ValueError, match="fp6 is F6_E2M3"):
+    with pytest.raises(ValueError, match="'fp6' is F6_E2M3"):
         tensors["fp6"]
 
 
@@ -86,7 +86,7 @@ def test_a_hugging_face_cache(tmp_path):
         (file_bytes({"a": entry(shape=[2**40], offsets=[0, 2**40])}), "truncated"),
         (file_bytes({"a": entry(shape=[-2, -2])}, bytes(4)), "impossible shape"),
         (file_bytes({"a": entry(shape=[0, 2**62, 4], offsets=[0, 0])}), "impossible shape"),
-        (file_bytes({"__metadata__": {"npumat": '{"version": 2}'}}), "version 2 .* upgrade"),
+        (file_bytes({"__metadata__": {"npumat": '{"version": 3}'}}), "version 3 .* upgrade"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
