@@ -19,7 +19,14 @@ from npumat._dtypes import Array, name_of
 from npumat._quant import AffineArray, MXArray, QuantizedArray, array_class
 from npumat._quant.base import make_rows
 from npumat._quant.checks import as_integers, owned
-from npumat._quant.formats import BLOCK, FORMATS, MX_FORMATS, SCALE_TYPES, group_count, row_bytes
+from npumat._quant.formats import (
+    BASIC_FORMATS,
+    BLOCK,
+    FORMATS,
+    OFFSET_FORMATS,
+    group_count,
+    row_bytes,
+)
 from npumat._quant.int32_packing import (
     codes_to_words,
     data_to_words,
@@ -30,7 +37,8 @@ from npumat._quant.int32_packing import (
 )
 
 KEY = "npumat"
-VERSION = 1
+#: Version 2 only adds formats, and is written only for a file that holds one of them.
+VERSIONS = (1, 2)
 _CODE_TYPES = {"mxfp8_e4m3": "F8_E4M3", "mxfp8_e5m2": "F8_E5M2", "mxint8": "I8", "int8": "I8"}
 
 
@@ -57,8 +65,9 @@ class Description(NamedTuple):
         length = self.shape[self.axis]
         rows = (*self.shape[: self.axis], *self.shape[self.axis + 1 :])
         groups = (1,) if self.per_layer else (*rows, self.groups)
+        width = row_bytes(self.format, length)
         parts = {
-            "data": Part("", _CODE_TYPES.get(self.format, "U8"), (*rows, length)),
+            "data": Part("", _CODE_TYPES.get(self.format, "U8"), (*rows, width)),
             "scales": Part("_scale", self.scale_type, groups),
         }
         if self.format == "mxfp4_e2m1":
@@ -68,7 +77,9 @@ class Description(NamedTuple):
         if self.format == "int4":
             parts["data"] = Part("_packed", "I32", (*rows, group_count(length, 8)))
             parts["shape"] = Part("_shape", "I64", (len(self.shape),))
-        if self.zero_points and self.format == "int4" and len(groups) > 1:
+        if self.format in OFFSET_FORMATS:
+            parts["zero_points"] = Part("_offset", self.scale_type, groups)
+        elif self.zero_points and self.format == "int4" and len(groups) > 1:
             packed = (*rows[:-1], group_count(rows[-1], 8), self.groups)
             parts["zero_points"] = Part("_zero_point", "I32", packed)
         elif self.zero_points:
@@ -95,7 +106,8 @@ def describe(q: QuantizedArray) -> Description:
 
 def metadata(descriptions: dict[str, Description]) -> dict[str, str]:
     arrays = {name: description._asdict() for name, description in descriptions.items()}
-    return {"format": "pt", KEY: json.dumps({"version": VERSION, "arrays": arrays})}
+    version = 1 if all(d.format in BASIC_FORMATS for d in descriptions.values()) else 2
+    return {"format": "pt", KEY: json.dumps({"version": version, "arrays": arrays})}
 
 
 def contents(q: QuantizedArray, role: str, part: Part) -> Array:
@@ -117,10 +129,10 @@ def contents(q: QuantizedArray, role: str, part: Part) -> Array:
 def recipes(file: File) -> list[Recipe]:
     """The quantised arrays that `save` put in this file."""
     index = parse_object(file.metadata[KEY], f"the {KEY} metadata of {file.path}")
-    if index.get("version") != VERSION:
+    if index.get("version") not in VERSIONS:
         raise ValueError(
             f"{file.path} is in version {brief(index.get('version'))} of npumat's format, and this "
-            f"npumat reads version {VERSION}; upgrade it"
+            f"npumat reads versions up to {VERSIONS[-1]}; upgrade it"
         )
     arrays = index.get("arrays")
     if not isinstance(arrays, dict):
@@ -163,10 +175,12 @@ def _description(fields: Any) -> Description | None:
     )
     if not typed or d.axis >= len(d.shape) or (d.per_layer and (d.group_size or d.group_index)):
         return None
-    if d.format in MX_FORMATS:
-        valid = (d.group_size, d.scale_type, d.zero_points, d.group_index) == (BLOCK, "U8", 0, 0)
-    else:
-        valid = d.scale_type in [TYPE_NAMES[name] for name in SCALE_TYPES]
+    format = FORMATS[d.format]
+    valid = d.scale_type in [TYPE_NAMES[name] for name in format.scale_types]
+    if format.block:
+        valid &= (d.group_size, d.zero_points, d.group_index) == (format.block, False, False)
+    elif d.format in OFFSET_FORMATS:
+        valid &= d.zero_points and not d.group_index
     counted = d.group_index or d.groups == group_count(d.shape[d.axis], d.group_size)
     return d._replace(shape=tuple(d.shape)) if valid and counted else None
 
@@ -181,7 +195,9 @@ def _build(d: Description, tensors: dict[str, Tensor]) -> AffineArray | MXArray:
         data = data.reshape(*data.shape[:-2], d.groups * BLOCK // 2)
         data = data[..., : row_bytes(d.format, length)]
     zero_points = tensors["zero_points"].array() if d.zero_points else None
-    if zero_points is not None and zero_points.dtype != np.int8:
+    if zero_points is not None and d.format in OFFSET_FORMATS:
+        zero_points = owned(zero_points)
+    elif zero_points is not None and zero_points.dtype != np.int8:
         words = zero_points.swapaxes(-1, -2)
         zero_points = transposed(words_to_codes(words, "int4", scales.shape[-2]))
     elif zero_points is not None and d.format == "int4":
