@@ -15,16 +15,15 @@ from npumat._engine.plan import Signature
 from npumat._engine.ranking import Ranking, ranking_for
 from npumat._errors import UnsupportedError
 from npumat._ffi.handles import close_all
-from npumat._lowering.operand_types import Matrix
 
 
 class Held(Protocol):
-    """The weight on one device."""
+    """The weight on one device. Its `source` is what loads it on another: a matrix, or experts."""
 
     @property
     def nbytes(self) -> int: ...
-    def source(self) -> Matrix: ...
-    def share_source(self, source: Callable[[], Matrix]) -> bool: ...
+    def source(self) -> Any: ...
+    def share_source(self, source: Callable[[], Any]) -> bool: ...
     def close(self) -> None: ...
 
 
@@ -43,10 +42,10 @@ class Placements(Generic[W]):
         self,
         choice: Choice,
         likely: Work,
-        load: Callable[[Connection, Matrix, Signature], W],
-        b: Matrix,
+        load: Callable[[Connection, Any, Signature], W],
+        b: Any,
     ) -> None:
-        def first(connection: Connection, b: Matrix) -> W:
+        def first(connection: Connection, b: Any) -> W:
             return load(connection, b, likely.signature)
 
         weight, device, _ = registry.choose(ranking_for(choice, likely).order, first, b)
@@ -66,7 +65,7 @@ class Placements(Generic[W]):
     def nbytes(self) -> int:
         return 0 if self._closed else sum(weight.nbytes for weight in self.held.values())
 
-    def source(self) -> Matrix:
+    def source(self) -> Any:
         if self._closed:
             raise ValueError(CLOSED)
         return next(iter(self.held.values())).source()

@@ -107,6 +107,19 @@ def matrices(x: Matrix) -> Iterator[Matrix]:
     return (take(x, index) for index in product(*map(range, x.shape[:-2])))
 
 
+def are_alike(parts: Sequence[Matrix]) -> bool:
+    """Whether `stack` can join these matrices of one shape, and change none."""
+
+    def storage(x: Matrix) -> tuple[Any, ...]:
+        if not isinstance(x, QuantizedRows):
+            return (x.dtype,)
+        index = None if x.group_index is None else x.group_index.tobytes()
+        fields = (field.dtype.name if isinstance(field, np.ndarray) else field for field in x)
+        return (*fields, x.scales.shape, index)
+
+    return len(set(map(storage, parts))) == 1
+
+
 def stack(parts: Sequence[Matrix], batch: Shape) -> Matrix:
     """The inverse of `matrices`, for at least one matrix."""
 

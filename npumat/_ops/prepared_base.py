@@ -17,8 +17,11 @@ from npumat._lowering.batches import Shape
 from npumat._lowering.operand_types import SCATTERED, OperandType
 from npumat._ops.defaults import defaults
 
-#: Format 2 adds `activation` and `grow`. A weight that has neither is still written as format 1.
-PICKLE_VERSION = 2
+#: Format 2 adds `activation` and `grow`, and format 3 experts that are not alike.
+#: A pickle is written in the oldest format that holds it.
+PICKLE_VERSION = 3
+#: The type of experts that are not all of one.
+MIXED = OperandType("mixed")
 
 
 class PreparedBase(Closing):
@@ -51,8 +54,9 @@ class PreparedBase(Closing):
 
     @property
     def dtype(self) -> DType:
-        """The type of the weight as it was given; float32 if it was quantised."""
-        return by_name("float32" if self._given.quantized else self._given.name)
+        """The type of the weight as it was given; float32 if it was quantised, or of many types."""
+        given = self._given
+        return by_name("float32" if given.quantized or given == MIXED else given.name)
 
     @property
     def nbytes(self) -> int:
@@ -76,8 +80,7 @@ class PreparedBase(Closing):
     def __getstate__(self) -> dict[str, Any]:
         state = {"type": self._given.name, "device": self._request}
         state |= self._options.keywords() | self._contents()
-        newer = state["activation"] or "grow" in state
-        return {"version": PICKLE_VERSION if newer else 1} | state
+        return {"version": _oldest_format(state)} | state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > PICKLE_VERSION:
@@ -91,3 +94,9 @@ class PreparedBase(Closing):
             options = arguments.options(**keywords)
         more = {"grow": state["grow"]} if "grow" in state else {}
         self.__init__(state["weight"], options, state["device"], state["type"], **more)  # type: ignore[misc]
+
+
+def _oldest_format(state: dict[str, Any]) -> int:
+    if isinstance(state["weight"], list) or state["type"] == MIXED.name:
+        return 3
+    return 2 if state["activation"] or "grow" in state else 1

@@ -94,3 +94,61 @@ def test_backward_through_quantised_experts(device, scheme):
     dx, dw = nm.grouped_matmul_backward(x, w, grad, [1] * 4, device=device)
     assert_near(dx, grad.astype(float) @ w[1].dequantize(), "float16")
     assert_product(dw[1], grad.T, x)
+
+
+def test_a_list_of_quantised_experts(device):
+    w = [nm.AffineArray([[code, 0]], [[1.0]], format="int8", axis=1) for code in (1, 2)]
+    x = np.float16([[3, 0], [3, 0]])
+    assert nm.grouped_matmul(x, w, [0, 1], device=device).tolist() == [[3], [6]]
+    with nm.prepare_grouped(tuple(w), device=device) as experts:
+        assert experts(x, [0, 1]).tolist() == [[3], [6]]
+
+
+def unlike_experts():
+    """Matrices [8,64], no two of which one array could hold."""
+    half, rng = random((8, 8, 64), "float16", 1), np.random.default_rng(0)
+
+    def gptq():
+        words = rng.integers(-(2**31), 2**31, (10, 8)).astype(np.int32)
+        scales = rng.uniform(0.1, 0.2, (2, 8)).astype(np.float16)
+        groups = rng.permutation(64) // 32
+        return nm.AffineArray.from_gptq(words[:8], words[8:, :1], scales, groups, version=2)
+
+    return [
+        nm.quantize(half[0], "int4", axis=1, group_size=32),
+        nm.quantize(half[1], "int4", axis=1, group_size=32, symmetric=False),
+        nm.quantize(half[2].astype(np.float32), "int4", axis=1, group_size=16),
+        nm.quantize(half[3], "int8", axis=1),
+        nm.quantize(half[4].T, "int8", axis=None).T,
+        nm.quantize(half[5], "mxfp4_e2m1", axis=1),
+        half[6],
+        gptq(),
+        gptq(),
+    ]
+
+
+@pytest.mark.parametrize("compute", [None, "fast", "float16", "int8"])
+def test_each_expert_of_a_list_has_its_own_type(device, compute):
+    w, ids = unlike_experts(), [8, 0, 7, 1, 6, 2, 5, 3, 4, 8, 0]
+    x, on = random((len(ids), 64), "float16"), {"compute": compute, "device": device}
+    with nm.prepare_grouped(w, **on) as experts:
+        assert (experts.shape, experts.dtype) == ((9, 8, 64), np.float32)
+        results = [experts(x, ids), nm.grouped_matmul(x, w, ids, **on)]
+        stored = pickle.dumps(experts)
+    with pickle.loads(stored) as copy:
+        results.append(copy(x, ids))
+    for y in results:
+        assert y.dtype == np.float16
+        for row, expert in enumerate(ids):
+            assert_product(y[row], x[row], w[expert].T, compute=compute)
+
+
+def test_backward_through_a_list(device):
+    w = unlike_experts()
+    x, grad = random((len(w), 64), "float16"), random((len(w), 8), "float16", 2)
+    on = {"compute": "float16", "device": device}  # since some experts decode to float32
+    dx, dw = nm.grouped_matmul_backward(x, w, grad, range(len(w)), **on)
+    for row, expert in enumerate(w):
+        dense = expert if isinstance(expert, np.ndarray) else expert.dequantize()
+        assert_product(dx[row], grad[row], dense, compute="float16")
+        assert_product(dw[row], grad[row, :, None], x[None, row])

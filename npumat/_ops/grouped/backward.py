@@ -19,12 +19,12 @@ from npumat._engine.ranking import ranking_for
 from npumat._engine.run import run
 from npumat._engine.weight import DeviceWeight
 from npumat._kernels.elementwise import convert
-from npumat._lowering.batches import take
 from npumat._lowering.epilogue import NO_EPILOGUE
 from npumat._lowering.operand_types import Matrix, type_of
 from npumat._lowering.precision import apply_compute
-from npumat._ops.grouped.job import Job, check_job, check_weights, floats
+from npumat._ops.grouped.job import Job, check_job, floats
 from npumat._ops.grouped.native import native_backward
+from npumat._ops.grouped.weights import Weights, check_weights
 from npumat._quant import decode_rows
 from npumat.backend import QuantizedRows
 
@@ -43,24 +43,26 @@ def grouped_matmul_backward(
 ) -> tuple[Array, Array]:
     """The gradients of `grouped_matmul` for `grad` [M,N]: dinput in x's type, dweights in float32.
 
-    Padding rows and experts without rows get exact zeros.
+    Padding rows and experts without rows get exact zeros. dweights is one array [E,N,K], even if
+    `w` is a list.
     """
     choice = parse(device)
     types = arguments.options(None, out_dtype, compute, strategy).types
-    w, given, shape = check_weights(w)
-    job = check_job(x, shape, given, row_experts, offsets, types)
+    weights = check_weights(w)
+    shape = weights.shape
+    job = check_job(x, shape, weights.type, row_experts, offsets, types)
     grads = floats(grad, "grad")
     if grads.shape != (job.rows, shape[1]):
         raise ValueError(f"grad must have shape {(job.rows, shape[1])}, not {grads.shape}")
     check_size(shape, 4, "dweights")
-    backward = partial(_backward, w, job.routing.gather(grads), types)
+    backward = partial(_backward, weights, job.routing.gather(grads), types)
     order = ranking_for(choice, job.work(shape, kept=False)).order  # as for the forward pass
     dinput, dweights = choose(order, backward, job)[0]
     return job.routing.scatter(dinput, job.rows), dweights
 
 
 def _backward(
-    w: Matrix, grad: Array, types: OptionTypes, connection: Connection, job: Job
+    w: Weights, grad: Array, types: OptionTypes, connection: Connection, job: Job
 ) -> tuple[Array, Array]:
     def signature_for(b: Array, out: Array) -> Signature:
         wanted = types._replace(out_dtype=name_of(out.dtype))
@@ -78,7 +80,7 @@ def _backward(
         return native[0], dweights
     dinput = np.empty(job.x.shape, job.signature.dtype)
     for index, rows in job.routing.groups():
-        multiply(grad[rows], _dense(take(w, index), grad.dtype).T, "w", dinput[rows])
+        multiply(grad[rows], _dense(w.matrix(index), grad.dtype).T, "w", dinput[rows])
         multiply(grad[rows].T, job.x[rows].T, "x", dweights[index])
     return dinput, dweights
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Any
 
@@ -12,15 +12,14 @@ from npumat import _arguments as arguments
 from npumat._devices.connection import Connection
 from npumat._devices.names import DeviceLike, parse
 from npumat._dtypes import Array
-from npumat._engine.plan import Call
+from npumat._engine.plan import Call, Signature
 from npumat._engine.ranking import ranking_for
 from npumat._engine.run import run
 from npumat._engine.weight import DeviceWeight
-from npumat._lowering.batches import take
 from npumat._lowering.epilogue import NO_EPILOGUE
-from npumat._lowering.precision import apply_compute
-from npumat._ops.grouped.job import Job, check_job, check_weights
+from npumat._ops.grouped.job import Job, check_job
 from npumat._ops.grouped.native import load_experts
+from npumat._ops.grouped.weights import check_weights
 
 
 def grouped_matmul(
@@ -37,19 +36,23 @@ def grouped_matmul(
     """y[m] = w[expert of row m] @ x[m], for x [M,K] and w [E,N,K], in x's type.
 
     `row_experts` [M] names each row's expert; an id out of range gives a zero row. `offsets`
-    [E+1] does the same for rows that are sorted by expert. `w` may be quantised along K.
+    [E+1] does the same for rows that are sorted by expert. `w` may be quantised along K, and
+    may be a list of matrices [N,K], each plain or quantised in its own way.
     """
     choice = parse(device)
     types = arguments.options(None, out_dtype, compute, strategy).types
-    w, given, shape = check_weights(w)
-    job = check_job(x, shape, given, row_experts, offsets, types)
+    weights = check_weights(w)
+    shape = weights.shape
+    job = check_job(x, shape, weights.type, row_experts, offsets, types)
 
     def multiply(connection: Connection, job: Job) -> Array:
         def expert(index: int) -> DeviceWeight:
-            return DeviceWeight(connection, apply_compute(take(w, index), given, compute, "w"))
+            return DeviceWeight(connection, weights.matrix(index, types.compute))
 
-        connection.require_route(job.signature.request)
-        if len(job.x) and (native := load_experts(connection, job.signature, w, job.routing)):
+        require_routes(connection, job.signatures)
+        if len(job.x) and (
+            native := load_experts(connection, job.signatures, weights, job.routing)
+        ):
             with closing(native):
                 y: Array = native.multiply(job.x, job.routing.offsets)
                 return y
@@ -59,8 +62,15 @@ def grouped_matmul(
     return job.routing.scatter(y, job.rows)
 
 
+def require_routes(connection: Connection, signatures: Iterable[Signature]) -> None:
+    """A device that cannot take one of the experts refuses before any is multiplied."""
+    for signature in dict.fromkeys(signatures):
+        connection.require_route(signature.request)
+
+
 def by_expert(job: Job, n: int, expert: Callable[[int], DeviceWeight]) -> Array:
-    y, call = np.empty((len(job.x), n), job.signature.dtype), Call(job.signature)
-    for index, rows in job.routing.groups():
-        run(expert(index), job.x[rows], call, NO_EPILOGUE, y[rows])
+    y = np.empty((len(job.x), n), job.signature.dtype)
+    calls = {signature: Call(signature) for signature in set(job.signatures)}
+    for (index, rows), signature in zip(job.routing.groups(), job.signatures, strict=False):
+        run(expert(index), job.x[rows], calls[signature], NO_EPILOGUE, y[rows])
     return y

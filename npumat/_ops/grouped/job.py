@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from npumat._arguments import OptionTypes, operand
+from npumat._arguments import OptionTypes
 from npumat._arrays import as_array, check_size
-from npumat._dtypes import Array, is_float, name_of
+from npumat._dtypes import Array, name_of
 from npumat._engine.estimate import Work
 from npumat._engine.plan import Signature, signature
 from npumat._lowering.batches import Shape
-from npumat._lowering.operand_types import Matrix, OperandType, plain_type
+from npumat._lowering.operand_types import OperandType, plain_type
 from npumat._ops.grouped.routing import Routing, route
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -24,10 +25,16 @@ class Job(NamedTuple):
     x: Array
     rows: int
     routing: Routing
-    signature: Signature
+    #: That of each expert that has rows; if none has, that of the first.
+    signatures: list[Signature]
+
+    @property
+    def signature(self) -> Signature:
+        """The first, which stands for all in estimates. All have the same type of result."""
+        return self.signatures[0]
 
     def work(self, w_shape: Shape, kept: bool) -> Work:
-        """As if the experts that have rows had equally many."""
+        """As if the experts that have rows had equally many, and were of one type."""
         used = max(len(self.routing.experts), 1)
         return Work(self.signature, (used, *w_shape[1:]), -(-len(self.x) // used), kept)
 
@@ -39,15 +46,6 @@ def floats(x: Any, name: str) -> Array:
     return array
 
 
-def check_weights(w: Any) -> tuple[Matrix, OperandType, Shape]:
-    matrix, given, shape = operand(w, "w")
-    if not (given.quantized or is_float(given.name)):
-        raise TypeError(f"w must be floats or a quantised array, not {given.name}")
-    if len(shape) != 3 or 0 in shape:
-        raise ValueError(f"w must have shape [E,N,K] with no empty axis, not {shape}")
-    return matrix, given, shape
-
-
 @lru_cache
 def expert_signature(x: OperandType, w: OperandType, k: int, types: OptionTypes) -> Signature:
     """That of one expert's product. The result has x's type, unless the caller names one."""
@@ -55,7 +53,12 @@ def expert_signature(x: OperandType, w: OperandType, k: int, types: OptionTypes)
 
 
 def check_job(
-    x: Any, w_shape: Shape, w: OperandType, row_experts: Any, offsets: Any, types: OptionTypes
+    x: Any,
+    w_shape: Shape,
+    expert_type: Callable[[int], OperandType],
+    row_experts: Any,
+    offsets: Any,
+    types: OptionTypes,
 ) -> Job:
     array = floats(x, "x")
     experts, n, k = w_shape
@@ -63,5 +66,6 @@ def check_job(
         raise ValueError(f"x must have shape [M,{k}] for w of shape {w_shape}, not {array.shape}")
     check_size((len(array), max(n, k)), 4, "the result")
     routing = route(row_experts, offsets, len(array), experts)
-    found = expert_signature(plain_type(array.dtype), w, k, types)
+    x_type, used = plain_type(array.dtype), routing.experts.tolist() or [0]
+    found = [expert_signature(x_type, expert_type(index), k, types) for index in used]
     return Job(routing.gather(array), len(array), routing, found)

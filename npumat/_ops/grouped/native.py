@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from npumat._devices.connection import Connection
 from npumat._devices.first_use import check_backward, check_experts
@@ -14,42 +13,50 @@ from npumat._dtypes import Array, DType, name_of
 from npumat._engine.plan import Signature
 from npumat._ops.grouped.job import Job
 from npumat._ops.grouped.routing import Routing
+from npumat._ops.grouped.weights import Weights
 
 
-def is_native(signature: Signature) -> bool:
-    """Whether a backend's own operation could serve. Autotune chooses among plain products."""
+def is_native(signatures: Sequence[Signature]) -> bool:
+    """Whether a backend's own operation could serve these experts, which must be of one type.
+
+    Autotune chooses among plain products.
+    """
+    signature = signatures[0]
     a, b = signature.request[:2]
     plain = signature.compute is None and not signature.autotune
-    return plain and a.name == b.name == name_of(signature.dtype)
+    return plain and a.name == b.name == name_of(signature.dtype) and len(set(signatures)) == 1
 
 
 def load_experts(
-    connection: Connection, signature: Signature, w: Any, routing: Routing | None = None
+    connection: Connection,
+    signatures: Sequence[Signature],
+    w: Weights,
+    routing: Routing | None = None,
 ) -> WeightHandle | None:
     """The experts that `routing` uses, for one call; or all of them, to keep."""
-    if not _offers(connection, signature, "the grouped product", check_experts):
+    if not _offers(connection, signatures, "the grouped product", check_experts):
         return None
-    load, strategy = connection.backend.load_experts, signature.request.strategy
-    used = _used(w, routing) if routing else w
+    load, strategy = connection.backend.load_experts, signatures[0].request.strategy
+    used = w.stack(routing.experts.tolist() if routing else range(w.shape[0]))
     return connection.load(partial(load, used, strategy, keep=routing is None))
 
 
 def native_backward(
-    connection: Connection, job: Job, w: Any, grad: Array
+    connection: Connection, job: Job, w: Weights, grad: Array
 ) -> tuple[Array, Array] | None:
-    if not _offers(connection, job.signature, "the grouped backward pass", check_backward):
+    if not _offers(connection, job.signatures, "the grouped backward pass", check_backward):
         return None
-    arguments = job.x, _used(w, job.routing), grad, job.routing.offsets
+    arguments = job.x, w.stack(job.routing.experts.tolist()), grad, job.routing.offsets
     strategy = job.signature.request.strategy
     return connection.call(connection.backend.grouped_backward, *arguments, strategy)
 
 
 def _offers(
-    connection: Connection, signature: Signature, what: str, check: Callable[[Guard, DType], bool]
+    connection: Connection,
+    signatures: Sequence[Signature],
+    what: str,
+    check: Callable[[Guard, DType], bool],
 ) -> bool:
-    what = f"{what} in {name_of(signature.dtype)}"
-    return is_native(signature) and not connection.check_once(what, check, signature.dtype)
-
-
-def _used(w: Array, routing: Routing) -> Array:
-    return w if len(routing.experts) == len(w) else w[routing.experts]
+    dtype = signatures[0].dtype
+    what = f"{what} in {name_of(dtype)}"
+    return is_native(signatures) and not connection.check_once(what, check, dtype)
