@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from npumat._checkpoint import npumat_format
+from npumat._checkpoint import layouts, npumat_format
 from npumat._checkpoint.config import Config, read_config
-from npumat._checkpoint.layouts import recognise
 from npumat._checkpoint.messages import quoted
 from npumat._checkpoint.recipe import Recipe
 from npumat._checkpoint.sources import model_folder
 from npumat._checkpoint.tensors import File, Tensor
-
-_PLAIN_TYPES = ("F16", "BF16", "F32", "F64", "I64", "BOOL")
 
 
 def entries(path: Path, files: list[File], raw: bool) -> dict[str, Recipe]:
@@ -39,12 +36,13 @@ def _owners(path: Path, files: list[File], tensors: dict[str, Tensor]) -> dict[s
         for part in recipe.parts
     }
     rest = {name: tensor for name, tensor in tensors.items() if name not in owners}
+    has_codes = layouts.has_codes(rest.values())
     # A lone file of floats may have nothing to do with the config that lies beside it.
-    related = path.is_dir() or any(tensor.type not in _PLAIN_TYPES for tensor in rest.values())
-    config = read_config(model_folder(path)) if related else Config()
-    if config.method is None and len(ours) == len(files):
-        return owners  # what was saved as plain tensors stays so
-    for tensor in rest.values():
-        if recipe := recognise(tensor, rest, config):
-            owners.update((part.name, recipe) for part in recipe.parts)
+    related = path.is_dir() or has_codes
+    config = read_config(model_folder(path), rest, has_codes=has_codes) if related else Config()
+    if not config.parts:  # what was saved as plain tensors stays so
+        saved = {name for file in ours for name in file.tensors}
+        rest = {name: tensor for name, tensor in rest.items() if name not in saved}
+    for recipe in layouts.recipes(rest, config):
+        owners.update((part.name, recipe) for part in recipe.parts)
     return owners

@@ -10,7 +10,7 @@ from npumat._arrays import as_array, as_integer
 from npumat._dtypes import Array, name_of
 from npumat._quant.checks import as_integers, as_scales, check_group_size, is_untyped
 from npumat._quant.formats import SCALE_TYPES, group_count, row_bytes
-from npumat._quant.packing import each_group, empty_data, pack_codes, row_blocks, unpack
+from npumat._quant.packing import each_group, empty_data, pack_codes, pack_into, row_blocks, unpack
 from npumat.backend import QuantizedRows
 
 #: XOR with this turns a byte of offset codes into two's complement, and back.
@@ -87,6 +87,19 @@ def words_to_codes(words: Array, format: str, length: int) -> Array:
 
 def codes_to_words(codes: Array, format: str) -> Array:
     return data_to_words(pack_codes(codes, format), format, codes.shape[-1])
+
+
+def widen_codes(stream: Array, bits: int) -> Array:
+    """Rows of unsigned codes that run on from byte to byte, lowest bit first, as uint4 or uint8."""
+    format, length = "uint4" if bits <= 4 else "uint8", stream.shape[-1] * 8 // bits
+    data = empty_data(format, (*stream.shape[:-1], length))
+    byte, shift = np.divmod(np.arange(length) * bits, 8)
+    following, shift = np.minimum(byte + 1, stream.shape[-1] - 1), shift.astype(np.uint16)
+    for block in row_blocks((*stream.shape[:-1], length)):
+        wide = stream[block].astype(np.uint16)
+        pairs = wide.take(byte, axis=-1) | wide.take(following, axis=-1) << 8
+        pack_into(data[block], (pairs >> shift) & (2**bits - 1), format)
+    return data
 
 
 def transposed(x: Array) -> Array:

@@ -48,6 +48,14 @@ def test_every_layout_from_a_folder_a_file_and_shards(sample, tmp_path):
     check(tmp_path, sample)
 
 
+def check_refused(path, message):
+    """The layer is listed and raises, and the rest of the checkpoint loads."""
+    tensors = nm.load(path)
+    assert_same(tensors["norm.weight"], NORM["norm.weight"])
+    with pytest.raises(ValueError, match=rf"model\.safetensors: .*{message}.*raw=True"):
+        tensors["fc.weight"]
+
+
 def shouted(value):
     if isinstance(value, dict):
         return {key: shouted(item) for key, item in value.items()}
@@ -108,7 +116,6 @@ def test_gpt_oss_in_its_original_layout(tmp_path):
         (AWQ, {"version": "GEMV"}, "version is 'GEMV'"),
         (AWQ, {"version": "marlin"}, "version is 'marlin'"),
         (AWQ, {"backend": "llm-awq"}, "backend is 'llm-awq'"),
-        (AWQ, {"bits": 3}, "bits is 3"),
         (AWQ, {"bits": "four"}, "bits must be an integer"),
         (AWQ, {"group_size": 0}, "group_size must be positive"),
         (AWQ, {"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
@@ -117,8 +124,6 @@ def test_gpt_oss_in_its_original_layout(tmp_path):
         (PACKED, {"format": "marlin-24"}, "format is 'marlin-24'"),
         (PACKED, {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
         (PACKED, {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (PACKED, compressed_config("pack-quantized", num_bits=3), "num_bits is 3"),
-        (PACKED, compressed_config("pack-quantized", strategy="block"), "strategy is 'block'"),
     ],
 )
 def test_unsupported_layouts_are_refused_at_once(sample, changes, message, tmp_path):
@@ -140,28 +145,38 @@ def test_unsupported_layouts_are_refused_at_once(sample, changes, message, tmp_p
 )
 def test_a_missing_part_is_not_taken_as_a_default(sample, missing, tmp_path):
     tensors = {name: x for name, x in sample.tensors.items() if name != missing}
-    with pytest.raises(ValueError, match=rf"model\.safetensors: .*{missing}, which is missing"):
-        nm.load(sample._replace(tensors=tensors).write(tmp_path))
+    check_refused(sample._replace(tensors=tensors).write(tmp_path), f"{missing}', which is missing")
+
+
+@pytest.mark.parametrize(
+    ("sample", "changes", "message"),
+    [
+        (AWQ, {"bits": 3}, "3 bits"),
+        (AWQ, {"group_size": 16}, "group_size is 16"),
+        (AWQ, {"zero_point": False}, "symmetric"),
+        (GPTQ, {"bits": 2}, "2 bits"),
+        (GPTQ, {"bits": 8}, "bits is 8"),
+        (PACKED, compressed_config("pack-quantized", num_bits=3), "3 bits"),
+        (PACKED, compressed_config("pack-quantized", strategy="block"), "strategy is 'block'"),
+        (SAMPLES["int8"], compressed_config("int-quantized", symmetric=True), "symmetric"),
+        (SAMPLES["int8"], compressed_config("dense", type="float"), "config does not describe"),
+        (SAMPLES["mxfp4_e2m1"], compressed_config("dense", type="int"), "config does not describe"),
+        (SAMPLES["mxfp4_e2m1"], compressed_config("dense", type="float", num_bits=6), "bits is 6"),
+    ],
+)
+def test_settings_that_a_layer_cannot_be_read_with(sample, changes, message, tmp_path):
+    check_refused(sample.write(tmp_path, **changes), message)
 
 
 def test_gptq_without_its_config_is_not_guessed(tmp_path):
     (GPTQ.write(tmp_path) / "config.json").unlink()
-    with pytest.raises(ValueError, match=r"fc\.qweight is unknown.*raw=True"):
-        nm.load(tmp_path)
+    check_refused(tmp_path, "layout is unknown")
 
 
 @pytest.mark.parametrize("layout", ["int8", "fp8", "fp8-blocks", "mxfp8_e4m3"])
 def test_codes_without_their_config_do_not_pass_for_the_weight(layout, tmp_path):
     (SAMPLES[layout].write(tmp_path) / "config.json").unlink()
-    with pytest.raises(ValueError, match=r"fc\.weight is quantised.*no config\.json.*raw=True"):
-        nm.load(tmp_path)
-
-
-def test_fp8_experts_do_not_come_without_their_scales(tmp_path):
-    sample = SAMPLES["fp8-blocks"]
-    tensors = {name.replace("weight", "down_proj"): x[None] for name, x in sample.tensors.items()}
-    with pytest.raises(ValueError, match=r"fc\.down_proj is quantised.*does not read"):
-        nm.load(sample._replace(tensors=tensors).write(tmp_path))
+    check_refused(tmp_path, r"fc\.weight_scale.*no config")
 
 
 @pytest.mark.parametrize(("sample", "name"), [(AWQ, "quant"), (GPTQ, "quantize")])
@@ -182,13 +197,6 @@ def test_activation_order_with_one_group_needs_no_g_idx(tmp_path):
     tensors = words | {"fc.scales": np.ones((1, 8), np.float16)}
     sample = GPTQ._replace(tensors=tensors, values=np.ones((8, 8), np.float16))
     check(sample.write(tmp_path, group_size=-1), sample)
-
-
-def test_a_config_that_contradicts_the_tensors(tmp_path):
-    tensors = nm.load(AWQ.write(tmp_path, group_size=16))
-    assert "fc.weight" in tensors
-    with pytest.raises(ValueError, match=r"model\.safetensors.*fc\.weight.*group_size is 16"):
-        tensors["fc.weight"]
 
 
 def test_a_file_of_floats_ignores_the_config_beside_it(tmp_path):
