@@ -9,9 +9,10 @@ import numpy as np
 from npumat._arguments import compute_name, default_compute, operand
 from npumat._arrays import as_array
 from npumat._dtypes import Array, integer_range
-from npumat._lowering.operand_types import Matrix, sum_type, type_of
+from npumat._lowering.operand_types import Matrix, sum_type
 from npumat._lowering.precision import apply_compute, type_after_compute
 from npumat._quant import decode_rows
+from npumat._quant.formats import ELEMENTS
 from npumat.backend import QuantizedRows
 
 __all__ = ["assert_product"]
@@ -106,7 +107,7 @@ def _decoding(x: Matrix, compute: str | None, is_weight: bool) -> float:
     if not isinstance(x, QuantizedRows):
         return 0.0
     error = 2.0**-10 if compute == "float16" else 2.0**-21
-    if is_weight and type_of(x).affine:
+    if is_weight and x.format not in ELEMENTS:
         error += _ROUNDING[x.scales.dtype.name][0]
     return error
 

@@ -5,8 +5,10 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
+import npumat as nm
 from npumat._dtypes import by_name
 
+CODED = ("uint4", "uint8", "nvfp4")
 LAYOUTS = ("c", "fortran", "stepped", "reversed", "read-only", "swapped", "unaligned")
 
 
@@ -40,6 +42,20 @@ def with_outliers(shape, seed=0):
     x, k = random(shape, "float32", seed), shape[-1]
     x[..., np.random.default_rng(seed).choice(k, -(-k // 500), replace=False)] *= 50
     return x
+
+
+def coded(format, shape, group_size=32, scale_type="float16", seed=0):
+    """Random codes along the last axis, in a format that `quantize` does not make."""
+    rng = np.random.default_rng(seed)
+    size = 16 if format == "nvfp4" else group_size
+    groups = (*shape[:-1], -(-shape[-1] // size) if size else 1)
+    count = 256 if format == "uint8" else 16
+    codes, scales = rng.integers(0, count, shape), rng.uniform(1, 4, groups) / count
+    if format == "nvfp4":
+        return nm.MXArray(codes, scales, format=format, axis=-1)
+    offsets = -scales * count * rng.uniform(0.3, 0.7, groups)
+    scales, offsets = (x.astype(by_name(scale_type)) for x in (scales, offsets))
+    return nm.AffineArray(codes, scales, offsets=offsets, format=format, axis=-1, group_size=size)
 
 
 def laid_out(x, layout):

@@ -17,6 +17,8 @@ QUANTISED = {
     "int4 in 32s": {"format": "int4", "group_size": 32},
     "int4 in 128s with zero points": {"format": "int4", "group_size": 128, "symmetric": False},
     "int4 in 24s": {"format": "int4", "group_size": 24},
+    "int8 in 16s": {"format": "int8", "group_size": 16},
+    "int8 in 16s with zero points": {"format": "int8", "group_size": 16, "symmetric": False},
     "int8 by channel": {"format": "int8"},
     "int8 in 48s with zero points": {"format": "int8", "group_size": 48, "symmetric": False},
     "mxfp4": {"format": "mxfp4_e2m1"},

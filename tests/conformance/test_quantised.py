@@ -1,5 +1,7 @@
 """Products with quantised operands."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,7 +12,7 @@ from npumat._dtypes import by_name
 from npumat.testing import assert_product
 from tests import golden
 from tests.conformance.table import refusable
-from tests.operands import random, seeds, sizes
+from tests.operands import coded, random, seeds, sizes
 
 rig = pytest.mark.rig
 MX = ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4_e2m1", "mxint8"]
@@ -58,6 +60,41 @@ def test_both_operands_quantised(device, m, k, n, left, right, seed):
         assert_product(a @ layer, a, b)
         codes = random((m, k), "uint8", seed)
         assert_product(layer(codes), codes, b)
+
+
+@rig
+@pytest.mark.parametrize(
+    ("format", "group", "dtype"),
+    [
+        ("uint4", 32, "float32"),
+        ("uint4", 48, "bfloat16"),
+        ("uint8", None, "float16"),
+        ("nvfp4", 16, ""),
+    ],
+)
+def test_offsets_and_nvfp4(device, format, group, dtype):
+    x, w = random((3, 100), "float16"), coded(format, (40, 100), group, dtype)
+    for compute in (None, "float16", "int8", "fast"):
+        with nm.prepare(w.T, compute=compute, device=device) as layer:
+            assert_product(layer(x), x, w.T, compute=compute)
+    assert_product(nm.matmul(w, w.T, device=device), w, w.T)
+    batch = coded(format, (2, 5, 100), group, dtype).T
+    assert_product(nm.matmul(x, batch, device=device), x, batch)
+
+
+@pytest.mark.parametrize(
+    ("format", "compute"), [("uint8", None), ("uint4", "fast"), ("nvfp4", "fast")]
+)
+def test_offsets_and_nvfp4_grow(device, format, compute):
+    x, first = random((3, 80), "float16"), coded(format, (33, 80))
+    more = coded(format, (7, 80), scale_type="float32", seed=1)
+    with nm.prepare(first.T, compute=compute, grow="columns", device=device) as layer:
+        layer.append(more.T)
+        y = layer(x)
+        if device.name == "emu":
+            np.testing.assert_allclose(pickle.loads(pickle.dumps(layer))(x), y, 1e-5, 1e-5)
+    assert_product(y[:, :33], x, first.T, compute=compute)
+    assert_product(y[:, 33:], x, more.T, compute=compute)
 
 
 @pytest.mark.parametrize("scheme", [{"format": "int4", "group_size": 32}, {"format": "mxint8"}])

@@ -12,6 +12,7 @@ from npumat._dtypes import by_name
 from npumat._kernels import loader
 from tests.emu.cpu.test_products import integers
 from tests.npumat.kernels.test_elementwise import VIEWS
+from tests.operands import coded
 
 MODES = CpuBackend().modes()
 
@@ -19,6 +20,9 @@ MODES = CpuBackend().modes()
 def operand(name, shape):
     """Small whole numbers as a mode takes them, summed over axis 0, and their values."""
     values = integers(shape, np.float32, -4, 5)
+    if name.startswith(("offset_", "nvfp4")):
+        q = coded(name.removeprefix("offset_"), shape[::-1]).T
+        return q, q.dequantize()
     if name.startswith(("affine_", "mx")):
         options = {} if name.startswith("mx") else {"group_size": 32, "symmetric": False}
         q = nm.quantize(values, name.removeprefix("affine_"), axis=0, **options)
@@ -40,7 +44,7 @@ def test_every_mode_multiplies_and_reads_back(isa, mode, keep):
         weight = CpuBackend().load(mode, b, keep=keep)
         out = np.full((m, n), 77, mode.c)
         weight.multiply(a, out)
-        inexact = mode.b.startswith("affine_") * np.abs(a_values).max() / 4
+        inexact = mode.b.startswith(("affine_", "offset_", "nvfp4")) * np.abs(a_values).max() / 4
         np.testing.assert_allclose(out, a_values @ b_values, rtol=0, atol=1e-3 * inexact)
         weight.close()
         assert np.array_equal(values_of(weight.read()), values_of(b))

@@ -28,6 +28,11 @@ WEIGHTS = [
     ("int8", 2048, "bfloat16", False),
     ("mxfp4_e2m1",),
     ("mxint8",),
+    ("uint4", 32, "float32"),
+    ("uint4", 64, "bfloat16"),
+    ("uint8", 32, "float16"),
+    ("int8", 16, "float32", False),
+    ("nvfp4",),
 ]
 
 
@@ -66,7 +71,10 @@ def test_more_rows_than_a_slab(isa):
 
 @pytest.mark.parametrize(
     ("format", "byte"),
-    [("int8", 0x80), ("int8", 0x7F), ("int4", 0x88), ("int4", 0x77), ("mxfp4_e2m1", 0x77)],
+    [
+        *[("int8", 0x80), ("int8", 0x7F), ("int4", 0x88), ("int4", 0x77), ("mxfp4_e2m1", 0x77)],
+        *[("uint8", 0xFF), ("uint8", 0), ("uint4", 0xFF), ("nvfp4", 0x77)],
+    ],
 )
 @pytest.mark.parametrize("m", [1, 18])
 def test_the_largest_codes_saturate_nothing(isa, format, byte, m):
@@ -143,6 +151,7 @@ def test_the_kernel_checks_its_arguments():
         ("panels has the wrong shape", None, {"data": b.data[:1]}),
         ("scales has the wrong shape", None, {"group_size": 64}),
         ("zero_points has the wrong shape", None, {"zero_points": b.zero_points[:, 1:]}),
+        ("zero_points has the wrong item size", None, {"operand": "offset_uint4"}),
         ("no vectors of 5 lanes", None, {"lanes": 5}),
         ("out has the wrong item size", ("float16", None, None, None), {}),
         ("bias has the wrong shape", ("float32", None, None, a[0]), {}),

@@ -8,6 +8,7 @@ from npumat._kernels.loader import native
 from npumat._quant import QuantizedRows, decode_rows
 from npumat._quant.packing import pack_codes, unpack
 from tests.npumat.kernels.test_elementwise import FLOATS, VIEWS
+from tests.operands import CODED
 
 # Each side of every tile, step and block; the last has more groups than a window.
 SHAPES = [
@@ -53,8 +54,10 @@ def assert_close(found, a, b):
 
 def quantized(format, n, k, group=32, scale_type="float16", zeros=True):
     rng = np.random.default_rng([n, k])
-    four = format in ("int4", "mxfp4_e2m1")
+    four = format in ("int4", "uint4", "mxfp4_e2m1", "nvfp4")
     data = rng.integers(0, 256, (n, (k + 1) // 2 if four else k), np.uint8)
+    if format == "nvfp4":
+        group, scale_type, zeros = 16, "float32", False
     shape = (n, -(-k // group))
     if format.startswith("mx"):
         data &= 0x3F if "fp6" in format else 0xBF if "fp8" in format else 0xFF  # finite
@@ -62,6 +65,8 @@ def quantized(format, n, k, group=32, scale_type="float16", zeros=True):
     scales = rng.uniform(-2, 2, shape).astype(by_name(scale_type))
     limit = 8 if four else 128
     zero_points = rng.integers(-limit, limit, shape, np.int8) if zeros else None
+    if format.startswith("uint"):
+        zero_points = rng.uniform(-limit, limit, shape).astype(scales.dtype)
     return QuantizedRows(format, data, scales, zero_points, k, group)
 
 
@@ -118,7 +123,7 @@ def test_int4_products_are_exact(isa):
 
 
 @rig
-@pytest.mark.parametrize("format", ["int4", "int8", *MX])
+@pytest.mark.parametrize("format", ["int4", "int8", *MX, *CODED])
 def test_quantized_products(isa, format):
     for m, k, n in SHAPES:
         a = np.random.default_rng(k).standard_normal((m, k), np.float32)
@@ -137,6 +142,16 @@ def test_affine_groups_of_any_size(isa, format, scale_type, zeros):
             a = np.random.default_rng(m).standard_normal((m, 1095), np.float32)
             for rows, x in ((b, a), (strided, np.asfortranarray(a))):
                 assert_close(multiply(products.quantized_product, x, rows, 9), a, decode_rows(b))
+
+
+@rig
+@pytest.mark.parametrize(("format", "scale_type"), [("uint4", "float16"), ("uint8", "bfloat16")])
+@pytest.mark.parametrize("group", [5, 16, 64, 1095])
+def test_each_weight_with_an_offset_has_its_decoded_value(isa, format, scale_type, group):
+    b, picked = quantized(format, 9, 1095, group, scale_type), np.arange(0, 1095, 52)
+    for rows in (picked[-1:], picked[:3], picked):
+        found = multiply(products.quantized_product, np.eye(1095, dtype="f4")[rows], b, 9)
+        np.testing.assert_array_equal(found, decode_rows(b).T[rows])
 
 
 @rig
@@ -235,6 +250,8 @@ def test_the_kernels_check_their_arguments():
         ("read-only", "float16", a, b, frozen),
         ("scales are missing", "affine_int4", a, q.data, out, None, "float16", None, 32),
         ("scales has the wrong", "affine_int4", a, q.data, out, q.scales, "float16", None, 64),
+        ("offsets are missing", "offset_uint4", a, q.data, out, q.scales, "float16", None, 32),
+        ("float32 scales", "nvfp4", a, q.data, out, q.scales, "float16", None, 16),
         ("group_size", "affine_int4", a, q.data, out, q.scales, "float16", None, 0),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -6,39 +6,64 @@ and under a cap on memory. A failure prints its case number; --first N --cases 1
 
 import argparse
 import faulthandler
+import itertools
 import json
 import math
 import random
+import re
 import resource
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import npumat as nm
 from npumat._checkpoint.tensors import TYPES
+from tests.npumat.checkpoint.gguf_files import (
+    HALVES,
+    add_every_kind_of_value,
+    random_blocks,
+    write_gguf,
+)
 from tests.npumat.checkpoint.samples import file_bytes, our_arrays, peer_samples, write_shards
+from tests.operands import CODED, coded
 
 NUMBERS = [0, 1, 2, 3, 4, 7, 8, 16, 32, 33, -1, -2, 2**31, 2**32, 2**59, 2**63, 2**64, 10**400]
 WORDS = ["", "\0", "\ud800", "x" * 5000, "gptq", "awq", "fp8", "int4", "int8", "mxint8", *TYPES]
 ODD = [None, True, False, 0.5, 4.0, math.inf, math.nan, [], {}, [[]], [0], [1, 1], {"a": 1}]
 
 
-def corpus(root):
-    """Checkpoints, each as the contents of its files by name."""
-    folders = [root / name for name in map(str, range(99))]
+def write_safetensors(folders):
     for sample in peer_samples().values():
         for sharded in (False, True):
-            (folder := folders.pop()).mkdir()
-            sample.write(folder)
+            sample.write(folder := next(folders))
             if sharded:
                 (folder / "model.safetensors").unlink()
                 write_shards(folder, sample.tensors)
-    for name, array in our_arrays().items():
-        (folder := folders.pop()).mkdir()
-        nm.save(folder / "model.safetensors", {name: array})
+    ours = our_arrays() | {format: coded(format, (2, 35)) for format in CODED}
+    for name, array in ours.items():
+        nm.save(next(folders) / "model.safetensors", {name: array})
+
+
+def write_ggufs(folders):
+    for type in (*HALVES, "Q2_K"):
+        tensors = {"w": (type, random_blocks(type, (1, 256))), "b": np.ones((2, 3), np.float16)}
+        write_gguf(next(folders) / "model.gguf", tensors, add_every_kind_of_value)
+        write_gguf(next(folders) / "model.gguf", tensors, lambda w: w.add_custom_alignment(8))
+        write_gguf(next(folders) / "model.gguf", tensors, split_max_tensors=1)
+
+
+WRITERS = {"safetensors": write_safetensors, "gguf": write_ggufs}
+
+
+def corpus(root, kinds):
+    """Checkpoints, each as the contents of its files by name."""
+    folders = (Path(tempfile.mkdtemp(prefix=f"{i:03}", dir=root)) for i in itertools.count())
+    for kind in kinds:
+        WRITERS[kind](folders)
     return [{f.name: f.read_bytes() for f in sorted(p.iterdir())} for p in sorted(root.iterdir())]
 
 
@@ -79,12 +104,26 @@ def change_tensor(rng, header, data):
     return file_bytes(header, rebuilt)
 
 
+def change_fields(rng, contents):
+    """Writes numbers over a binary file, mostly over small ones: counts, sizes and types."""
+    changed = bytearray(contents)
+    fields = [match.start() for match in re.finditer(rb"(?s)(?=.\0\0\0)", contents)]
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        start = rng.choice(fields) if rng.random() < 0.8 else rng.randrange(len(contents))
+        size = rng.choice([1, 4, 8])
+        number = rng.choice(NUMBERS) if rng.random() < 0.6 else rng.randrange(45)
+        changed[start : start + size] = (number % 256**size).to_bytes(size, "little")
+    return bytes(changed)
+
+
 def change_file(rng, name, contents):
     kind = rng.random()
     if kind < 0.2:
         start = rng.randrange(min(len(contents), rng.choice([9, 500, 10**6])))
         stop = start + rng.choice([0, 1, 1, 1, 8, len(contents)])
         return contents[:start] + rng.randbytes(rng.choice([0, 1, 1, 1, 8])) + contents[stop:]
+    if name.endswith(".gguf"):
+        return change_fields(rng, contents)
     if name.endswith(".json"):
         return json.dumps(change_value(rng, json.loads(contents))).encode()
     end = 8 + int.from_bytes(contents[:8], "little")
@@ -94,18 +133,27 @@ def change_file(rng, name, contents):
     return file_bytes(change_value(rng, header), data)
 
 
-def survives(folder):
-    """Whether it loaded. A refusal must name a file, and what loads must decode."""
+def unless_refused(work, folder):
+    """Its result, or None. A refusal must name a file, briefly and in printable text."""
     try:
-        values = list(nm.load(folder).values())
+        return work()
     except (ValueError, OSError) as error:
-        if str(folder) not in str(error) or isinstance(error, MemoryError):
+        if not (str(folder) in str(error) and str(error).isprintable() and len(str(error)) < 2000):
             raise
+        return None
+
+
+def survives(folder):
+    """Whether all of it loaded. What loads must decode."""
+    checkpoint = unless_refused(lambda: nm.load(folder), folder)
+    if checkpoint is None:
         return False
+    dict(checkpoint.metadata)
+    values = [unless_refused(partial(checkpoint.get, name), folder) for name in checkpoint]
     for value in values:
-        if not isinstance(value, np.ndarray):
+        if hasattr(value, "dequantize"):
             assert value.T.dequantize().shape == value.T.codes.shape
-    return True
+    return all(value is not None for value in values)
 
 
 def run_case(number, checkpoints, folder):
@@ -137,12 +185,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--cases", type=int, default=10**12)
+    parser.add_argument("--only", choices=WRITERS)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--megabytes", type=int, default=256, help="beyond what start-up maps")
     args = parser.parse_args()
     warnings.simplefilter("error")
     with tempfile.TemporaryDirectory() as root:
-        checkpoints = corpus(Path(root))
+        checkpoints = corpus(Path(root), [args.only] if args.only else WRITERS)
         (folder := Path(root, "case")).mkdir()
         cap_memory(args.megabytes)
         start, count, loaded = time.monotonic(), 0, 0

@@ -14,6 +14,7 @@ from tests.npumat.quant.helpers import assert_same, scratch_bytes
 from tests.support import ROOT, run_python
 
 TENSORS = {"a": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.int8([1, 2, 3])}
+ODD_NAME = "\x1b[2J\u202e" * 10**4
 
 
 def entry(dtype="U8", shape=(4,), offsets=(0, 4)):
@@ -68,6 +69,7 @@ def test_a_hugging_face_cache(tmp_path):
         (pickle.dumps(TENSORS), "a pickle"),
         (b"PK\x03\x04" + bytes(range(1, 30)), "never loaded"),
         (b"GGUF\x03\0\0\0" + bytes(9), "GGUF"),
+        (b"\x08\x08\x12\x07pytorch\x1a\x052.1.0", "an ONNX model"),
         (b"<!DOCTYPE html><html>", "failed download"),
         (b"\xff" * 8 + b"{}", "claims a header"),
         (file_bytes(b"{"), "not valid JSON"),
@@ -104,6 +106,56 @@ def test_a_file_cut_short_after_loading_raises(tmp_path):
         tensors["x"]
 
 
+@pytest.mark.parametrize("name", ["b", "a_longer_name"])
+@pytest.mark.parametrize("keeps_time", [False, True])
+def test_a_file_rewritten_in_place_raises(name, keeps_time, tmp_path):
+    path = write_file(tmp_path / "x.safetensors", {"a": np.ones(4, np.uint8)})
+    tensors, before = nm.load(path), path.stat()
+    write_file(path, {name: np.zeros(4, np.uint8)})
+    if keeps_time:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(ValueError, match=r"x\.safetensors.*changed since"):
+        tensors["a"]
+
+
+def test_new_values_under_the_same_header_raise_but_a_deleted_file_does_not(tmp_path):
+    path = write_file(tmp_path / "x.safetensors", {"a": np.ones(4, np.uint8)})
+    os.utime(path, (0, 0))
+    old = nm.load(path)
+    new = nm.load(write_file(path, {"a": np.zeros(4, np.uint8)}))
+    with pytest.raises(ValueError, match="changed since"):
+        old["a"]
+    path.unlink()
+    assert new["a"].tolist() == [0] * 4
+
+
+def test_an_index_beside_model_safetensors_counts_if_it_names_it(tmp_path):
+    homes = {"fc": "model.safetensors", "mtp": "model_mtp.safetensors"}
+    for name, file in homes.items():
+        write_file(tmp_path / file, {name: np.ones(1, np.uint8)})
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": homes}))
+    assert list(nm.load(tmp_path)) == ["fc", "mtp"]
+    index.write_text(json.dumps({"weight_map": {"fc": "model-00001-of-00002.safetensors"}}))
+    assert list(nm.load(tmp_path)) == ["fc"]
+
+
+def test_the_metadata_of_safetensors(tmp_path):
+    (tmp_path / "x.safetensors").write_bytes(file_bytes({"__metadata__": {"format": "pt"}}))
+    assert nm.load(tmp_path).metadata == {"format": "pt"}
+
+
+@pytest.mark.parametrize(
+    "header", [{ODD_NAME: entry("F24")}, {ODD_NAME: entry(offsets=[1, 5])}, {"a": entry(ODD_NAME)}]
+)
+def test_names_are_escaped_and_shortened(header, tmp_path):
+    (tmp_path / "x.safetensors").write_bytes(file_bytes(header, bytes(5)))
+    with pytest.raises(ValueError, match=r"\\x1b") as caught:
+        nm.load(tmp_path)
+    assert str(caught.value).isprintable()
+    assert len(str(caught.value)) < 500
+
+
 def test_a_missing_shard_is_named_with_or_without_an_index(tmp_path):
     index = write_shards(tmp_path, TENSORS)
     (tmp_path / "model-00002-of-00002.safetensors").unlink()
@@ -130,7 +182,7 @@ def test_an_index_that_lies(weight_map, message, tmp_path):
 
 def test_folders_without_one_clear_model(tmp_path):
     (tmp_path / "pytorch_model.bin").touch()
-    with pytest.raises(FileNotFoundError, match=r"pytorch_model\.bin is a pickle"):
+    with pytest.raises(FileNotFoundError, match=r"pytorch_model\.bin' is a pickle"):
         nm.load(tmp_path)
     for name in "xy":
         write_file(tmp_path / f"{name}.safetensors", TENSORS)

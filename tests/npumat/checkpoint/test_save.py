@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 import npumat as nm
 from npumat._checkpoint.tensors import TYPE_NAMES
 from npumat._dtypes import by_name
+from npumat._quant.formats import FORMATS
 from tests.golden import each_case, int4_weight
 from tests.npumat.checkpoint.samples import from_golden, our_arrays, peer_samples, write_file
 from tests.npumat.quant.helpers import (
@@ -20,6 +21,7 @@ from tests.npumat.quant.helpers import (
     quantized_arrays,
     random_floats,
 )
+from tests.operands import coded
 from tests.support import DATA
 
 
@@ -82,10 +84,23 @@ def test_version_1_still_opens():
         assert_same_array(loaded[name], q)
 
 
-def test_the_metadata_has_a_version(path):
-    nm.save(path, {})
+def test_version_2_opens():
+    loaded = nm.load(DATA / "checkpoint" / "version-2.safetensors")
+    assert {name: q.dequantize().tolist() for name, q in loaded.items()} == {
+        "uint4": [[-1, -0.5, 33]],
+        "uint8": [[-1, -0.5, 513]],
+        "nvfp4": [[1, 2, -12]],
+    }
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_only_what_needs_version_2_is_written_in_it(format, path):
+    version = 2 if format in ("uint4", "uint8", "nvfp4") else 1
+    q = coded(format, (1, 32)) if version == 2 else nm.quantize([1.0], format, axis=0)
+    nm.save(path, {"q": q})
     with safetensors.safe_open(path, "numpy") as file:
-        assert json.loads(file.metadata()["npumat"])["version"] == 1
+        assert json.loads(file.metadata()["npumat"])["version"] == version
+    assert q.__getstate__()["version"] == version
 
 
 def test_overwriting_keeps_mapped_arrays_and_the_mode(path):

@@ -10,6 +10,7 @@ from npumat._kernels.loader import native
 from npumat._quant import decode_rows
 from npumat._quant.formats import MX_FORMATS, SCALE_MODES, SCALE_TYPES
 from tests.npumat.quant.helpers import assert_same, assert_same_array
+from tests.operands import CODED, coded
 from tests.support import require
 
 pytestmark = pytest.mark.rig
@@ -53,6 +54,16 @@ def test_affine(isa, format, symmetric):
         for dtype in SCALE_TYPES:
             x = hard_floats(shape, dtype)
             check_against_twin(x, format, group_size=size, symmetric=symmetric)
+
+
+@pytest.mark.parametrize("format", CODED)
+def test_decoding_what_quantize_does_not_make(isa, format):
+    for shape, size in zip(SHAPES, [None, 3, 100, 32], strict=True):
+        for dtype in SCALE_TYPES:
+            q = coded(format, shape, size, dtype)
+            values = q.dequantize()
+            with _kernels.forced("numpy"):
+                assert_same(values, q.dequantize())
 
 
 @pytest.mark.parametrize("format", MX_FORMATS)

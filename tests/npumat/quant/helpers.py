@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import npumat as nm
 from npumat._dtypes import by_name
 from npumat._quant.formats import FORMATS
+from tests.operands import CODED, coded
 
 FORMAT_NAMES = st.sampled_from(["int4", "int8"]) | st.sampled_from(list(FORMATS))
 
@@ -27,7 +28,7 @@ def assert_same_array(found, expected):
     assert type(found) is type(expected)
     for name in ("format", "shape", "axis", "group_size", "nbytes"):
         assert getattr(found, name, None) == getattr(expected, name, None), name
-    for name in ("codes", "scales", "zero_points", "group_index"):
+    for name in ("codes", "scales", "zero_points", "offsets", "group_index"):
         if getattr(expected, name, None) is None:
             assert getattr(found, name, None) is None, name
         else:
@@ -70,6 +71,10 @@ def quantized_arrays(draw, least=0):
     shape.insert(position, draw(st.sampled_from([least, 1, 7, 32, 33, 70])))
     dtype = by_name(draw(st.sampled_from(["float32", "float16", "bfloat16"])))
     x, format = random_floats(shape, draw(st.integers(0, 9)), dtype), draw(FORMAT_NAMES)
+    if format in CODED:
+        shape.append(shape.pop(position))
+        q = coded(format, shape, draw(st.sampled_from([None, 5, 32])), dtype.name)
+        return q.T if draw(st.booleans()) else q
     if format.startswith("mx"):
         return nm.quantize(x, format, axis=position)
     grouping = draw(st.sampled_from(["layer", None, 1, 5, 32, 128]))

@@ -29,7 +29,7 @@ def test_its_parts_build_it_again(q):
         again = nm.MXArray(q.codes, q.scales, format=q.format, axis=q.axis)
     else:
         options = {"format": q.format, "axis": q.axis, "group_size": q.group_size}
-        again = nm.AffineArray(q.codes, q.scales, q.zero_points, **options)
+        again = nm.AffineArray(q.codes, q.scales, q.zero_points, offsets=q.offsets, **options)
     assert again.shape == q.shape
     assert_same(again.dequantize(), q.dequantize())
 
@@ -53,7 +53,7 @@ def test_a_pickle_names_no_private_module_and_has_a_version():
     words = [word for _, word, _ in pickletools.genops(pickle.dumps(q)) if isinstance(word, str)]
     assert [word for word in words if "npumat" in word] == ["npumat"]
     with pytest.raises(ValueError, match="upgrade npumat"):
-        copy.copy(q).__setstate__(q.__getstate__() | {"version": 2})
+        copy.copy(q).__setstate__(q.__getstate__() | {"version": 3})
 
 
 @given(quantized_arrays(least=1), st.data())
@@ -209,3 +209,26 @@ def test_ml_dtypes_stays_unloaded():
         "for format in ('int4', 'mxfp8_e4m3'): nm.quantize([1.5], format, axis=0).dequantize()\n"
         "assert 'ml_dtypes' not in sys.modules",
     )
+
+
+def test_offsets():
+    q = nm.AffineArray([[1, 2]], np.float16([0.5]), offsets=[-1], format="uint4", axis=1)
+    assert q.dequantize().tolist() == [[-0.5, 0]]
+    assert (q.zero_points, q.offsets.tolist(), q.scales.dtype) == (None, [[-1]], np.float32)
+    assert nm.quantize([1.0], "int4", axis=0, symmetric=False).offsets is None
+    layer = nm.AffineArray([[255, 0]], 2, offsets=1, format="uint8", axis=None)
+    assert nm.matmul(np.float32([[1]]), layer, device="emu").tolist() == [[511, 1]]
+    for format, arguments, message in [
+        ("uint4", {}, "needs offsets"),
+        ("uint4", {"offsets": 0, "zero_points": 8}, "zero_points are for int8 and int4"),
+        ("int4", {"offsets": 0}, "offsets are for uint8 and uint4"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            nm.AffineArray([1], 1, format=format, axis=0, **arguments)
+
+
+def test_nvfp4():
+    q = nm.MXArray([1] * 16 + [2], [2, -0.75], format="nvfp4", axis=0)
+    assert q.dequantize().tolist() == [1] * 16 + [-0.75]
+    with pytest.raises(TypeError, match="must be floats"):
+        nm.MXArray([1], np.uint8([56]), format="nvfp4", axis=0)

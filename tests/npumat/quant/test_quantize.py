@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import npumat as nm
 from npumat._dtypes import by_name
-from npumat._quant.formats import FORMATS, MX_FORMATS, SCALE_MODES
+from npumat._quant.formats import BASIC_FORMATS, MX_FORMATS, SCALE_MODES
 from tests.npumat.quant.helpers import assert_same, assert_same_array, random_floats, scratch_bytes
 
 FLOAT_ELEMENTS = [name for name in MX_FORMATS if name != "mxint8"]
@@ -39,7 +39,7 @@ def test_given_scales_saturate_and_round_to_even():
     assert q.codes.tolist() == [[12, 127], [-128, -128]]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BASIC_FORMATS)
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
 def test_zeros_stay_zeros_and_a_broken_group_spoils_no_other(format, bad):
     x = np.zeros((3, 32), np.float32)

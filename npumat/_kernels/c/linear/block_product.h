@@ -149,20 +149,33 @@ INLINE void dot_panel_as(const block_job *j, int format, int kind, int rows, cur
     dot_rows(j, format, kind, rows, at, sums);
 }
 
-APART void dot_panel(const block_job *j, int rows, cursor at, vf sums[restrict][PANEL_VECTORS]) {
-    const int format = j->p->format;
-#define CALL(format, kind) dot_panel_as(j, format, kind, rows, at, sums)
-    if (format == AFFINE4)
-        at.zero_points ? CALL(AFFINE4, ZERO_POINTS) : CALL(AFFINE4, SYMMETRIC);
-    else if (format == AFFINE8 && !in_halves(j->p))
-        at.zero_points ? CALL(AFFINE8, ZERO_POINTS) : CALL(AFFINE8, SYMMETRIC);
-    else if (format == AFFINE8)
-        CALL(AFFINE8, HALVES);
-    else if (has_offsets(format))
-        format == OFFSET4 ? CALL(OFFSET4, OFFSETS) : CALL(OFFSET8, OFFSETS);
-    else
-        format == FP4 ? CALL(FP4, SYMMETRIC) : CALL(NVFP4, HALVES);
-#undef CALL
+/* Each is a function of its own: GCC takes several times as long over one that has them all. */
+typedef void panel_product(const block_job *, int rows, cursor, vf sums[][PANEL_VECTORS]);
+#define PANEL_PRODUCT(name, format, kind)                                                        \
+    APART void name(const block_job *j, int rows, cursor at, vf sums[restrict][PANEL_VECTORS]) { \
+        dot_panel_as(j, format, kind, rows, at, sums);                                           \
+    }
+PANEL_PRODUCT(int4_panel, AFFINE4, SYMMETRIC)
+PANEL_PRODUCT(int4_zero_points_panel, AFFINE4, ZERO_POINTS)
+PANEL_PRODUCT(int8_panel, AFFINE8, SYMMETRIC)
+PANEL_PRODUCT(int8_zero_points_panel, AFFINE8, ZERO_POINTS)
+PANEL_PRODUCT(int8_halves_panel, AFFINE8, HALVES)
+PANEL_PRODUCT(uint4_panel, OFFSET4, OFFSETS)
+PANEL_PRODUCT(uint8_panel, OFFSET8, OFFSETS)
+PANEL_PRODUCT(mxfp4_panel, FP4, SYMMETRIC)
+PANEL_PRODUCT(nvfp4_panel, NVFP4, HALVES)
+#undef PANEL_PRODUCT
+
+INLINE panel_product *panel_product_for(const product *p) {
+    switch (p->format) {
+        case OFFSET4: return uint4_panel;
+        case OFFSET8: return uint8_panel;
+        case FP4: return mxfp4_panel;
+        case NVFP4: return nvfp4_panel;
+        case AFFINE4: return p->zero_points.data ? int4_zero_points_panel : int4_panel;
+    }
+    if (in_halves(p)) return int8_halves_panel;
+    return p->zero_points.data ? int8_zero_points_panel : int8_panel;
 }
 
 INLINE char *a_tile(const block_job *j, ptrdiff_t m) { return j->a + j->blocks * a_block_bytes(m); }
@@ -180,6 +193,7 @@ APART void round_rows(void *context, ptrdiff_t begin, ptrdiff_t end) {
 APART void dot_panels(void *context, ptrdiff_t begin, ptrdiff_t end) {
     const block_job *j = context;
     const product *p = j->p;
+    panel_product *dot_panel = panel_product_for(p);
     vf sums[BLOCK_ROWS][PANEL_VECTORS];
     const ptrdiff_t tiles = NM_CEIL_DIV(j->rows, BLOCK_ROWS);
     for (ptrdiff_t item = begin; item < end; item++) {
