@@ -126,8 +126,11 @@ def launch(side: str, folder: Path, text: str, args: argparse.Namespace) -> dict
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
 
 
-def write_gguf(model: Path, path: Path) -> None:
-    """The checkpoint in float32, as llama.cpp's quantiser takes it."""
+def write_gguf(model: Path, path: Path, type_of: Callable[[str], str] = lambda _: "F32") -> None:
+    """The checkpoint, by default in float32, as llama.cpp's quantiser takes it.
+
+    `type_of` gives each matrix its type, such as "Q8_0", by its name, such as "blk.0.attn_q".
+    """
     import gguf
     import numpy as np
 
@@ -163,7 +166,8 @@ def write_gguf(model: Path, path: Path) -> None:
         x = tensors[f"model.{old}.weight"].astype(np.float32)
         if new.endswith(("attn_q", "attn_k")):  # its RoPE turns neighbouring columns
             x = x.reshape(-1, 2, width // 2, x.shape[1]).swapaxes(1, 2).reshape(x.shape)
-        file.add_tensor(f"{new}.weight", x)
+        stored = gguf.GGMLQuantizationType[type_of(new) if x.ndim == 2 else "F32"]
+        file.add_tensor(f"{new}.weight", gguf.quantize(x, stored), raw_dtype=stored)
     file.write_header_to_file()
     file.write_kv_data_to_file()
     file.write_tensors_to_file()

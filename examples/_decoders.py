@@ -6,6 +6,7 @@ place. The weights come with attention's scale and SiLU's signs already in them.
 
 import numpy as np
 from _attention import ArrayCache, PreparedCache
+from _gguf import AS_STORED, GgufCheckpoint, is_gguf
 from _hub import floats
 from _layers import layer_norm, rms_norm
 from _weights import open_weights
@@ -23,6 +24,24 @@ def times_sigmoid(x, exp):
     """x / (1 + exp), in the memory of `exp`. NumPy's exp is quicker than its tanh."""
     exp += 1
     return np.divide(x, exp, out=exp)
+
+
+class SideBySide:
+    """A linear layer whose columns are of several types, and so in several prepared weights."""
+
+    def __init__(self, weights):
+        self.weights = weights
+
+    def __call__(self, x):
+        return np.concatenate([weight(x) for weight in self.weights], axis=1)
+
+    @property
+    def device(self):
+        return self.weights[0].device
+
+    def close(self):
+        for weight in self.weights:
+            weight.close()
 
 
 class Decoder:
@@ -64,8 +83,10 @@ class Decoder:
         return self.caches[0].length
 
     def linear(self, part, name):
-        bias = part.get(f"{name}.bias")
-        return nm.prepare(part[name].T, bias=bias, compute=self.compute, device=self.choice)
+        weight, options = part[name], {"compute": self.compute, "device": self.choice}
+        if isinstance(weight, list):
+            return SideBySide([nm.prepare(each.T, **options) for each in weight])
+        return nm.prepare(weight.T, bias=part.get(f"{name}.bias"), **options)
 
     def forget(self):
         for cache in self.caches:
@@ -112,7 +133,7 @@ class Decoder:
     def close(self):
         self.forget()
         for part in (self.head, *(part for layer in self.layers for part in layer)):
-            if isinstance(part, nm.Prepared):
+            if isinstance(part, (nm.Prepared, SideBySide)):
                 part.close()
 
 
@@ -145,6 +166,19 @@ class Llama(Decoder):
         return y
 
 
+class GgufLlama(Llama):
+    """Its queries' weights lack attention's scale, so RoPE applies that."""
+
+    def __init__(self, weights, device, compute):
+        super().__init__(weights, device, compute)
+        self.frequencies /= weights.rope_divisors
+
+    def embed(self, tokens, start):
+        x, turns = super().embed(tokens, start)
+        turns *= self.width**-0.25  # once for the query and once for the key
+        return x, turns
+
+
 class GPT2(Decoder):
     def __init__(self, weights, device, compute):
         heads, size = weights.config["n_head"], weights.config["n_embd"]
@@ -170,11 +204,17 @@ class GPT2(Decoder):
         return times_sigmoid(x, np.exp(y, out=y))
 
 
-def load_model(folder, device=None, precision=None, fast=None):
-    """`fast` chooses compute="fast". By default, int8 and int4 have it."""
-    weights = open_weights(folder, precision)
+def load_model(path, device=None, precision=None, fast=None):
+    """From a folder or a GGUF file.
+
+    `fast` chooses compute="fast". By default, int8, int4 and a quantised GGUF have it.
+    """
+    if is_gguf(path):
+        kind, weights = GgufLlama, GgufCheckpoint(path, precision)
+    else:
+        weights = open_weights(path, precision)
+        kind = {"llama": Llama, "gpt2": GPT2}[weights.config["model_type"]]
     if fast is None:
-        fast = weights.precision in ("int8", "int4")
+        fast = weights.precision in ("int8", "int4", AS_STORED)
     exact = None if weights.precision == "float32" else "float16"
-    kind = {"llama": Llama, "gpt2": GPT2}[weights.config["model_type"]]
     return kind(weights, device, "fast" if fast else exact)

@@ -65,10 +65,14 @@ def read_tokenizer(folder, longest=None):
         # tokenizers 0.x and 1.x share the file format, but not the methods that change it.
         if longest or re.search(r'"(padding|truncation)"\s*:\s*\{', text):
             text = json.dumps(json.loads(text) | {"padding": None, "truncation": longest and cut})
-        tokenizer = extra("tokenizers").Tokenizer.from_str(text)
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        return tokenizer_from_json(text)
 
     return read(folder / "tokenizer.json", parse)
+
+
+def tokenizer_from_json(text):
+    tokenizer = extra("tokenizers").Tokenizer.from_str(text)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def floats(tensor):

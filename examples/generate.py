@@ -5,6 +5,7 @@ python examples/generate.py --precision int4 --device "rknpu|emu"  # the quicker
 python examples/generate.py --perplexity examples/data/alice.txt --precision int4 --exact
 python examples/generate.py "Once upon a time" --model distilbert/distilgpt2 --plain
 python examples/generate.py --precision int4 --save smol-int4  # then --model smol-int4 is quick
+python examples/generate.py --model Llama-3.2-1B-Instruct-Q4_K_M.gguf  # with its weights as stored
 """
 
 import argparse
@@ -17,15 +18,32 @@ from pathlib import Path
 # the cores that the next linear layer needs. This cuts that to 2**16 cycles, if it precedes NumPy.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
+import _hub
 import numpy as np
 from _decoders import CHUNK, load_model
-from _hub import describe, find_model, read, read_tokenizer, run
+from _gguf import is_gguf
+from _gguf_tokenizer import read_gguf_tokenizer
+from _hub import describe, read, run
 from _weights import PRECISIONS, open_weights, save
 
 import npumat as nm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+
+
+def find_model(name):
+    """A GGUF file, a folder, or the snapshot of the Hugging Face model of that name."""
+    path = Path(name).expanduser()
+    if is_gguf(path):
+        return path
+    if path.is_file():
+        raise ValueError(f"{name} is not a GGUF file; --model takes one, or a model's folder")
+    return _hub.find_model(name)
+
+
+def read_tokenizer(path):
+    return read_gguf_tokenizer(path) if is_gguf(path) else _hub.read_tokenizer(path)
 
 
 def generate(model, prompt, count):
@@ -56,11 +74,10 @@ def chat(prompt):
     return f"{history}<|im_start|>assistant\n"
 
 
-def stream(model, tokenizer, prompt, count):
-    """Prints the text as it comes, then the rates."""
+def stream(model, tokenizer, prompt, count, ends):
+    """Prints the text as it comes, up to any token of `ends`, and then the rates."""
     if not prompt:
         raise ValueError("the prompt is empty")
-    ends = np.atleast_1d(model.config.get("eos_token_id"))
     tokens, shown, times, devices = [], 0, [time.perf_counter()], []
     for token in generate(model, prompt, count):
         times.append(time.perf_counter())
@@ -84,10 +101,10 @@ def stream(model, tokenizer, prompt, count):
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?", help="what to ask")
-    parser.add_argument("--model", default=MODEL, help="a Hugging Face name or a folder")
+    parser.add_argument("--model", default=MODEL, help="a Hugging Face name, a folder or a GGUF")
     parser.add_argument("--device", help='such as "rknpu|emu" or emu:rk3588; by default the best')
     meanings = ". ".join(f"{name}: {meaning}" for name, meaning in PRECISIONS.items())
-    default = "By default that of a saved folder, or else float16"
+    default = "By default that of a saved folder or a quantised GGUF, or else float16"
     parser.add_argument("--precision", choices=PRECISIONS, help=f"{meanings}. {default}")
     speed = parser.add_mutually_exclusive_group()
     flag = {"dest": "fast", "action": "store_const"}
@@ -109,25 +126,28 @@ def main():
     sys.stdout.reconfigure(errors="replace")
     nm.device(args.device)  # a wrong one fails before any download
     text = read(args.perplexity) if args.perplexity else args.prompt
-    folder = find_model(args.model)
-    tokenizer = read_tokenizer(folder)
+    path = find_model(args.model)
+    gguf, tokenizer = is_gguf(path), read_tokenizer(path)
     if args.save:
-        weights = open_weights(folder, args.precision)
+        if gguf:
+            raise ValueError(f"--save is for checkpoints; {path} is ready to run as it is")
+        weights = open_weights(path, args.precision)
         save(weights, args.save.expanduser())
         print(f"Saved {weights.precision} weights. Run them with --model {args.save}")
         return
     if not (args.perplexity or args.plain):
-        if '"<|im_start|>"' not in read(folder / "tokenizer.json"):
+        if not gguf and '"<|im_start|>"' not in read(path / "tokenizer.json"):
             raise ValueError(f"{args.model} does not chat in SmolLM's format; pass --plain")
-        text = chat(text)
+        text = tokenizer.chat(text) if gguf else chat(text)
     tokens = tokenizer.encode(text).ids
-    model = load_model(folder, args.device, args.precision, args.fast)
+    model = load_model(path, args.device, args.precision, args.fast)
     fast = ', with compute="fast"' if model.compute == "fast" else ""
     print(f"{describe(model.device)} Precision: {model.precision}{fast}.\n")
     if args.perplexity:
         print(f"Perplexity: {perplexity(model, tokens):.3f} over {len(tokens)} tokens.")
     else:
-        stream(model, tokenizer, tokens, args.tokens)
+        ends = tokenizer.ends if gguf else np.atleast_1d(model.config.get("eos_token_id"))
+        stream(model, tokenizer, tokens, args.tokens, ends)
 
 
 if __name__ == "__main__":
