@@ -15,7 +15,7 @@ from benchmarks import harness, headline, limits, peers
 from benchmarks.report import markdown
 from npumat import _kernels
 
-MODULES = ("headline", "emu_products", "emu_operations", "workloads")
+MODULES = ("headline", "emu_products", "emu_operations", "workloads", "gguf_files")
 MODULES += ("rockchip_host", "calls", "overheads")
 PACKAGES = ("numpy", "torch", "torchao", "onnxruntime", "llama-cpp-python", "tensorflow-cpu")
 

@@ -25,6 +25,8 @@ X = np.ones((64, 64), np.float16)
 INT8, INT4 = (nm.quantize(X, format, axis=0) for format in ("int8", "int4"))
 GROUPS = nm.quantize(X, "int4", axis=0, group_size=32)
 FP8, FP6, FP4 = (nm.quantize(X, f"mx{f}", axis=0) for f in ("fp8_e4m3", "fp6_e2m3", "fp4_e2m1"))
+OFFSETS = nm.AffineArray(X.astype(int), 1, offsets=0, format="uint4", axis=0, group_size=32)
+NVFP4 = nm.MXArray(X.astype(int), 1, format="nvfp4", axis=0)
 
 
 def product(a, b=None, **options):
@@ -50,6 +52,8 @@ ROWS = {
     "W4A4": product(INT4.T, INT4),
     "W8A16, a scale a channel": product(X, INT8),
     "W4A16 in groups (AWQ, GPTQ)": product(X, GROUPS, out_dtype=np.float16),
+    "Float offsets (Q4_K, MLX)": product(X, OFFSETS),
+    "NVFP4": product(X, NVFP4),
     "MXFP8 by MXFP8": product(FP8.T, FP8),
     "MXFP6 by MXFP6": product(FP6.T, FP6),
     "MXFP4 by MXFP4": product(FP4.T, FP4),

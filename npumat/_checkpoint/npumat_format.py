@@ -1,6 +1,6 @@
 """How `save` stores a quantised array: tensors in a peer's layout, and a description.
 
-The tensors hold the array with its summed axis last. docs/quantisation.md states the format.
+The tensors hold the array with its summed axis last. docs/checkpoints.md states the format.
 """
 
 from __future__ import annotations
