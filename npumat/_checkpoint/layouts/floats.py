@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from npumat._checkpoint.config import Settings
@@ -41,20 +39,17 @@ def nvfp4(parts: Parts, settings: Settings) -> MXArray:
 
 def compressed_nvfp4(parts: Parts, settings: Settings) -> MXArray:
     """The global scale divides."""
-    with np.errstate(all="ignore"):
-        scales = _e4m3(parts.scale) / _global_scale(parts, "weight_global_scale")
+    scales = _e4m3(parts.scale) / _global_scale(parts, "weight_global_scale")
     return _in_blocks("nvfp4", 4, _NVFP4_BLOCK, _bytes(parts.codes), scales, settings)
 
 
 def modelopt_nvfp4(parts: Parts, settings: Settings) -> MXArray:
     """The global scale multiplies. Experts that were [E, K, N] stay so, and are packed along K."""
-    with np.errstate(all="ignore"):
-        scales = _e4m3(parts.scale) * _global_scale(parts, "weight_scale_2")
+    scales = _e4m3(parts.scale) * _global_scale(parts, "weight_scale_2")
     data = _bytes(parts.codes)
     if data.ndim == scales.ndim == 3 and data.shape[1] == scales.shape[1] * _NVFP4_BLOCK // 2:
-        return _in_blocks(
-            "nvfp4", 4, _NVFP4_BLOCK, transposed(data), transposed(scales), settings
-        ).T
+        data, scales = transposed(data), transposed(scales)
+        return _in_blocks("nvfp4", 4, _NVFP4_BLOCK, data, scales, settings).T
     return _in_blocks("nvfp4", 4, _NVFP4_BLOCK, data, scales, settings)
 
 
@@ -69,11 +64,10 @@ def fp8(parts: Parts, settings: Settings) -> Array:
     rows, columns = np.arange(n) // min(height, n), np.arange(k) // min(width, k)
     apply = np.divide if settings.divides else np.multiply
     values = np.empty(codes.shape, np.float32)
-    with np.errstate(all="ignore"):
-        for expert in np.ndindex(*leading):
-            for block in row_blocks((n, k)):
-                factors = scale[expert][rows[block]].astype(np.float32)[:, columns]
-                apply(codes[expert][block].astype(np.float32), factors, out=values[expert][block])
+    for expert in np.ndindex(*leading):
+        for block in row_blocks((n, k)):
+            factors = scale[expert][rows[block]].astype(np.float32)[:, columns]
+            apply(codes[expert][block].astype(np.float32), factors, out=values[expert][block])
     values.flags.writeable = False
     return values
 
@@ -99,8 +93,7 @@ def _grid(
     fitting = {}
     for height, width in choices:
         grid = (group_count(n, height), group_count(k, width))
-        flat = [(math.prod(grid),)] if 1 in grid else []
-        if scale.shape in [(*leading, *end) for end in (grid, *flat, *[()] * (grid == (1, 1)))]:
+        if scale.shape in [(*leading, *end) for end in _spellings(grid)]:
             fitting[min(height, n), min(width, k)] = grid
     if len(fitting) != 1:
         stated = f"blocks of {brief(settings.blocks[0])}" if settings.blocks else "no block size"
@@ -111,6 +104,13 @@ def _grid(
         )
     [(block, grid)] = fitting.items()
     return scale.reshape(*leading, *grid), block
+
+
+def _spellings(grid: tuple[int, int]) -> list[tuple[int, ...]]:
+    """The shapes that writers give a grid of scales: they may leave out axes of length 1."""
+    if grid == (1, 1):
+        return [grid, (1,), ()]
+    return [grid, (max(grid),)] if 1 in grid else [grid]
 
 
 def _bytes(codes: Tensor) -> Array:

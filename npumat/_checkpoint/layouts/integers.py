@@ -88,16 +88,15 @@ def static_w8a8(parts: Parts, settings: Settings) -> AffineArray:
             raise ValueError("deq_scale holds more than the bits of a positive float32")
         product = product.astype(np.uint32).view(np.float32)
     of_input = as_stored_scales(of_input, "input_scale").astype(np.float32).reshape(-1)
-    with np.errstate(all="ignore"):
-        if not (of_input.size and 0 < of_input[0] < np.inf and np.all(of_input == of_input[0])):
-            raise ValueError("input_scale must be one positive number")
-        product = product.astype(np.float32)
-        if (scale := parts.array("weight_scale")) is None:
-            return _int8(parts, settings, product / of_input[0], _offsets(parts))
-        again = as_stored_scales(scale, "weight_scale").astype(np.float32).reshape(-1) * of_input[0]
-        # The writer may have multiplied them in bfloat16, or among float16's subnormals.
-        if again.shape != product.shape or not np.allclose(again, product, rtol=2**-6, atol=2**-24):
-            raise ValueError("deq_scale is not weight_scale times input_scale")
+    if not (of_input.size and 0 < of_input[0] < np.inf and np.all(of_input == of_input[0])):
+        raise ValueError("input_scale must be one positive number")
+    product = product.astype(np.float32)
+    if (scale := parts.array("weight_scale")) is None:
+        return _int8(parts, settings, product / of_input[0], _offsets(parts))
+    again = as_stored_scales(scale, "weight_scale").astype(np.float32).reshape(-1) * of_input[0]
+    # The writer may have multiplied them in bfloat16, or among float16's subnormals.
+    if again.shape != product.shape or not np.allclose(again, product, rtol=2**-6, atol=2**-24):
+        raise ValueError("deq_scale is not weight_scale times input_scale")
     return _int8(parts, settings, scale, _offsets(parts))
 
 
@@ -142,9 +141,8 @@ def _offsets(parts: Parts) -> Array | None:
     offsets: Array | None = parts.array("weight_offset")
     if offsets is None or not offsets.any():
         return None
-    with np.errstate(all="ignore"):
-        if offsets.dtype.kind != "c" and np.all((whole := offsets.astype(np.int8)) == offsets):
-            return whole
+    if offsets.dtype.kind != "c" and np.all((whole := offsets.astype(np.int8)) == offsets):
+        return whole
     raise ValueError("weight_offset must hold whole numbers in -128..127")
 
 

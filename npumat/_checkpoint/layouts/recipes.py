@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache, partial
 
+import numpy as np
+
 from npumat._checkpoint.config import NO_CONFIG, Config, Settings
 from npumat._checkpoint.layouts import roles
 from npumat._checkpoint.layouts.grouping import Layer, layers
@@ -57,14 +59,17 @@ def _used_up(layer: Layer) -> tuple[Tensor, ...]:
 
 def _build(layer: Layer, config: Config) -> Value:
     try:
-        settings = config.settings(layer.module)
-        layout = _layout(layer, settings)
-        _check_companions(layer, layout, settings)
-        scale = layer.companions[layout.scale.role]
-        own = {role: x for role, x in layer.companions.items() if role in layout.roles}
-        return layout.build(Parts(layer.codes, scale, own), settings)
+        with np.errstate(all="ignore"):  # a NaN or a huge scale in a file is no cause for a warning
+            return _read(layer, config.settings(layer.module))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{str(error).removesuffix(f'; {RAW}')}; {RAW}") from None
+
+
+def _read(layer: Layer, settings: Settings) -> Value:
+    layout = _layout(layer, settings)
+    _check_companions(layer, layout, settings)
+    own = {role: x for role, x in layer.companions.items() if role in layout.roles}
+    return layout.build(Parts(layer.codes, own[layout.scale.role], own), settings)
 
 
 def _layout(layer: Layer, settings: Settings) -> Layout:
@@ -89,6 +94,7 @@ def _layout(layer: Layer, settings: Settings) -> Layout:
 
 
 def _telling(layer: Layer) -> list[str]:
+    """The roles of the companions that may bear on the weight's values."""
     return [role for role in layer.companions if not roles.is_harmless(role)]
 
 
