@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 
-from npumat._checkpoint.gguf.metadata import Cursor, Metadata
+from npumat._checkpoint.gguf.metadata import MOST_ITEMS, Cursor, Metadata
 from npumat._checkpoint.gguf.types import BY_NUMBER
 from npumat._checkpoint.json_files import is_shape
 from npumat._checkpoint.mapped_file import MappedFile
@@ -17,8 +17,6 @@ from npumat._checkpoint.tensors import File, Tensor, check_coverage
 
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
-#: Of tensors, and of keys. The largest models have a few thousand.
-_MOST_ITEMS = 100_000
 _MOST_AXES = 32
 
 
@@ -27,9 +25,9 @@ def read_gguf(file: MappedFile) -> File:
     cursor = Cursor(file, len(MAGIC))
     _check_version(file, *cursor.numbers("I"))
     tensor_count, key_count = cursor.numbers("Q", 2)
-    if max(tensor_count, key_count) > _MOST_ITEMS:
+    if max(tensor_count, key_count) > MOST_ITEMS:
         claim = f"claims {tensor_count:,} tensors and {key_count:,} keys"
-        raise cursor.error(f"{claim}, and the most allowed is {_MOST_ITEMS:,} of each")
+        raise cursor.error(f"{claim}, and the most allowed is {MOST_ITEMS:,} of each")
     metadata = Metadata(cursor, key_count)
     records = [_record(cursor, index) for index in range(tensor_count)]
     file.watch_header(cursor.position)

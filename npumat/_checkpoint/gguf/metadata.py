@@ -12,6 +12,8 @@ from npumat._checkpoint.messages import quoted
 _STRING, _ARRAY = 8, 9
 #: The `struct` code of each other type.
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+#: Of tensors, of keys and of arrays. The largest models have a few thousand.
+MOST_ITEMS = 100_000
 _MOST_NESTING = 8
 _length_at = struct.Struct("<Q").unpack_from
 
@@ -22,6 +24,7 @@ class Cursor:
     def __init__(self, file: MappedFile, position: int) -> None:
         self.file, self.position = file, position
         self._end = min(file.size, MOST_HEADER_BYTES)
+        self._arrays = 0
         #: What is being read, for messages.
         self.subject = "its start"
 
@@ -70,6 +73,9 @@ class Cursor:
         if type == _STRING:
             self._skip_strings(count)
             return
+        self._arrays += count
+        if self._arrays > MOST_ITEMS:
+            raise self.error(f"makes more than the {MOST_ITEMS:,} arrays allowed")
         for _ in range(count):
             [inner], [length] = self.numbers("I"), self.numbers("Q")
             self.skip_values(inner, length, depth + 1)

@@ -184,6 +184,7 @@ def test_metadata_of_a_rewritten_file_is_refused(path):
         (by_hand([key(b"k", 8, struct.pack("<Q", 2**63))]), "truncated.*'k'"),
         (by_hand([key(b"k", 9, struct.pack("<IQ", 8, 2**62))]), "truncated.*'k'"),
         (by_hand([key(b"k", 9, struct.pack("<IQ", 9, 1) * 5000)]), "nested too deeply"),
+        (by_hand([key(b"k", 9, struct.pack("<IQ", 9, 10**5))], size=10**6), "arrays allowed"),
         (by_hand([key(b"general.alignment", 4, bytes(4))]), "alignment is 0"),
         (by_hand([key(b"general.alignment", 8, text(b"32"))]), "alignment must be a whole"),
         (by_hand([], [record(), record(offset=32)], 64), "'w' appears twice"),
