@@ -15,7 +15,9 @@ from npumat._checkpoint.layouts import roles
 from npumat._checkpoint.tensors import TYPES, Tensor
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
-_NOT_CODES = (*_FLOATS, "C64", "BOOL", "F8_E8M0")
+_VALUES = (*_FLOATS, "C64")
+#: A tensor of the last two types is codes only if it is called `weight`.
+_NOT_CODES = (*_VALUES, "BOOL", "F8_E8M0")
 #: The roles of the codes that make a layer's `weight`, in the order in which they claim it.
 _WEIGHTS = ("qweight", "weight_packed", "weight")
 
@@ -59,11 +61,13 @@ def has_codes(tensors: Iterable[Tensor]) -> bool:
 def layers(tensors: dict[str, Tensor], *, configured: bool) -> Iterator[Layer]:
     """Float weights are among them only if the model is `configured`, and they need a transform."""
     names = _Names(tensors)
+    found: dict[str, Layer] = {}
     taken: set[str] = set()
     for layer in _weights(names, configured):
-        if layer.codes.name not in taken:
-            taken.update(x.name for x in (layer.codes, *layer.companions.values()))
-            yield layer
+        taken.update(x.name for x in (layer.codes, *layer.companions.values()))
+        if (first := found.setdefault(layer.name, layer)) is not layer:
+            first.companions["weight"] = layer.codes  # two tensors claim one name
+    yield from found.values()
     rest = [x for x in tensors.values() if x.name not in taken and _may_be_codes(x)]
     yield from _others(rest, names, taken)
 
@@ -80,7 +84,9 @@ def _weights(names: _Names, configured: bool) -> Iterator[Layer]:
             yield Layer(name, name, "blocks", tensor, companions)
     for role, tensors in by_role.items():
         for tensor in tensors:
-            if role != "weight" or tensor.type not in _NOT_CODES:
+            # bitsandbytes can store its bytes under a float's type.
+            disguised = f"{tensor.name}.absmax" in names.tensors
+            if role != "weight" or tensor.type not in _VALUES or disguised:
                 yield _weight(tensor, role, names)
             elif configured and len(tensor.shape) > 1:
                 layer = _weight(tensor, role, names)
@@ -140,20 +146,27 @@ def _others(tensors: list[Tensor], names: _Names, taken: set[str]) -> Iterator[L
     """Codes under any other name, such as a stack of experts. Most such tensors are plain."""
     named = [_named_after(tensor, names) for tensor in tensors]
     taken = taken | {x.name for x in tensors} | {x.name for own in named for x in own.values()}
-    modules = {tensor.name.rpartition(".")[0] for tensor in tensors}
+    modules = {_module(tensor.name) for tensor in tensors}
     loose: dict[str, dict[str, Tensor]] = {module: {} for module in modules}
     for name, tensor in names.tensors.items():
-        module, _, role = name.rpartition(".")
-        if module in loose and name not in taken and not roles.is_harmless(role):
+        module, role = _module(name), name.rpartition(".")[2]
+        if module in loose and name not in taken and not roles.UNRELATED.fullmatch(role):
             loose[module].setdefault(_kind(role, tensor), tensor)
     for codes, own in zip(tensors, named, strict=True):
-        module = codes.name.rpartition(".")[0]
+        module = _module(codes.name)
         quantised = any(not roles.UNRELATED.fullmatch(role) for role in own)
         for kind in ("transform",) if quantised else _telling_kinds(codes, loose[module]):
             if found := loose[module].get(kind):
                 own, quantised = own | {f".{kind}": found}, True
-        if quantised or (len(codes.shape) == 3 and codes.type.startswith("F8_")):
+        stack = codes.type.startswith("F8_") or (_is_narrow(codes) and "expert" in codes.name)
+        if quantised or (stack and len(codes.shape) == 3):
             yield Layer(codes.name, codes.name, "weight", codes, own, quantised)
+
+
+def _module(name: str) -> str:
+    """The parts of a weight belong together at any depth, as quanto's `weight._data._data` does."""
+    head, weight, _ = name.partition(".weight.")
+    return f"{head}.weight" if weight else name.rpartition(".")[0]
 
 
 def _named_after(codes: Tensor, names: _Names) -> dict[str, Tensor]:

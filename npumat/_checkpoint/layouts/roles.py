@@ -16,10 +16,12 @@ def _any(*patterns: str) -> re.Pattern[str]:
 UNRELATED = _any(
     "(e_score_correction_|expert_|[qkv]_)?bias",
     "running_(mean|var)|num_batches_tracked|position_ids|tid2eid",
-    "(q|k|v|kv|kv_cache|prob)_(scale|zero_point|offset)",
+    "logit_scale|scale_shift_table",
 )
-#: Whole roles that say how a quantised layer's inputs or outputs are rounded.
+#: Whole roles that, beside a known layout, say how a layer's inputs or outputs are rounded.
+#: Elsewhere they may be the weight's own: MLC keeps `q_weight` with `q_scale`.
 OF_ACTIVATIONS = _any(
+    "(q|k|v|kv|kv_cache|prob)_(scale|zero_point|offset)",
     "(input|output|act|activation)_(global_)?(scale|zero_point|offset|amax)(_ub|_inv)?",
     r"(input|output)_quantizer\._?amax",
     "qscale_act|scale_input|quant_bias",

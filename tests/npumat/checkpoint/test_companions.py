@@ -51,6 +51,11 @@ def test_a_scale_under_an_unknown_name(name, config, tmp_path):
         ("l.weight", INT8, "l.input_scale"),
         ("l.weight", WORDS, "l.step"),
         ("l.weight._data", INT8, "l.weight._scale"),
+        ("l.weight._data._data", INT8, "l.weight._scale"),
+        ("l.weight", FLOATS, "l.weight.absmax"),
+        ("l.weight", INT8 > 0, "l.scale"),
+        ("l.weight", INT8, "l.q_scale"),
+        ("l.q_weight", WORDS, "l.q_scale"),
         ("l._weight_qdata", INT8, "l._weight_scale"),
         ("l.W_q", WORDS, "l.zero"),
         ("l.kernel", INT8, "l.multiplier"),
@@ -95,6 +100,27 @@ def test_a_layer_whose_input_is_scaled_first(module, name, quantised, tmp_path):
     assert_refused(load_model(tmp_path, layer | {name: SCALE}, GPTQ), name, f"{module}.weight")
 
 
+@pytest.mark.parametrize("inner", ["l.lora_A", "l.scale_proj"])
+def test_a_quantised_layer_inside_one_that_is_refused(inner, tmp_path):
+    layer = {"weight": CODES, "weight_scale": SCALE}
+    loaded = load_model(tmp_path, within("l", layer) | within(inner, layer), FP8)
+    assert_refused(loaded, inner)
+    assert_values(loaded[f"{inner}.weight"], [[1, -0.5]])
+
+
+def test_two_layouts_that_claim_one_name_block_no_other(tmp_path):
+    other, values = gptq_layer("m")
+    blocks = {"l.weight_blocks": np.ones((1, 1, 16), "u1"), "l.weight_scales": np.uint8([[127]])}
+    loaded = load_model(tmp_path, gptq_layer()[0] | blocks | other, GPTQ)
+    assert_refused(loaded, "l.qweight")
+    assert_values(loaded["m.weight"], values, "int4")
+
+
+def test_packed_experts_whose_scales_are_in_another_shard(tmp_path):
+    loaded = load_model(tmp_path, {"experts.up": np.ones((2, 2, 8), "u1")}, {"quant_algo": "NVFP4"})
+    assert_refused(loaded, "missing", "experts.up")
+
+
 def test_harmless_companions_stay_plain(tmp_path):
     roles = ["bias", "input_scale", "k_scale", "kv_cache_offset", "input_scale_ub", "norm.weight"]
     plain = within("l", dict.fromkeys(roles, SCALE) | {"weight_zero_point": e4m3([0])})
@@ -115,6 +141,8 @@ def test_harmless_companions_stay_plain(tmp_path):
         within("attn", {"relative_position_index": WORDS, "bias": INT8, "logit_scale": SCALE}),
         within("attn", {"in_proj_weight": CODES, "in_proj_bias": SCALE}),
         {"block.scale_shift_table": CODES, "block.norm.scale": e4m3([1]), "pos_embed": CODES[None]},
+        {"text_projection": CODES, "logit_scale": e4m3(1)},
+        {"pos_embed": CODES[None], "scale_shift_table": CODES},
         {"a": INT8, "w": INT8, "b": SCALE, "labels": WORDS},
         within("l", {"weight": FLOATS, "weight_scale": SCALE, "weight_zero_point": INT8}),
         within("l", {"weight": FLOATS, "weight_scale": SCALE, "weight_g_idx": WORDS[0]}),
