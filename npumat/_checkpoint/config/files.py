@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from npumat._checkpoint.config.methods import ALIASES, METHODS, Layers, Lookup
 from npumat._checkpoint.config.section import Section, Statement
@@ -59,24 +60,23 @@ class Config(NamedTuple):
 def read_config(folder: Path, tensors: Mapping[str, Tensor], *, has_codes: bool) -> Config:
     """The config of these tensors. Side files matter only to a checkpoint that has codes."""
     layers = {name.rpartition(".")[0] for name in tensors}
-    # MLX's config names no method.
-    words = (name for name, tensor in tensors.items() if tensor.type in ("U32", "I32"))
+    # MLX's config names no method, and a shard may hold a layer's codes without its scales.
     mlx = any(
-        f"{name.removesuffix('weight')}scales" in tensors
-        for name in words
-        if name.rpartition(".")[2] == "weight"
+        x.type == "U32" or f"{name.removesuffix('weight')}scales" in tensors
+        for name, x in tensors.items()
+        if x.type in ("U32", "I32") and name.rpartition(".")[2] == "weight"
     )
     found = list(_nested(_read(folder / "config.json"), _WHOLE, mlx))
     if has_codes and not found:
         with suppress(ValueError):  # Mistral's name for its config, but also many a program's
             found = list(_nested(_read(folder / "params.json"), _WHOLE, mlx))
     parts = _by_part(found, layers)
-    default = "mlx" if mlx else ""
+    default = "mlx" if mlx and found else ""
     if has_codes:
         beside, default = _side_files(folder, parts.get(_WHOLE, []), default)
         parts[_WHOLE] = parts.get(_WHOLE, []) + beside
     ordered = sorted((part for part in parts if parts[part]), key=len, reverse=True)
-    return Config(tuple((part, _lookup(parts[part], default, layers)) for part in ordered))
+    return Config(tuple((part, _of_part(part, parts[part], default, layers)) for part in ordered))
 
 
 def _read(path: Path) -> Statement:
@@ -105,8 +105,11 @@ def _nested(
             if value is not None and list(Section([inner])):
                 yield part, inner
         # Models use this key for other things too, such as the codebooks of an audio codec.
-        elif isinstance(value, dict) and value and (mlx or _method(Section([inner]), "")):
-            yield part, inner
+        elif isinstance(value, dict) and value:
+            if mlx or _method(section := Section([inner]), ""):
+                yield part, inner
+            elif section.stated("bits"):
+                section.refuse_changes()
 
 
 def _by_part(found: list[tuple[Part, Statement]], layers: Layers) -> dict[Part, list[Statement]]:
@@ -146,9 +149,23 @@ def _method(section: Section, default: str) -> str:
     return section.read("quant_method", parse, told)
 
 
+def _of_part(part: Part, configs: list[Statement], default: str, layers: Layers) -> Lookup:
+    """A part's config that we cannot follow is an error only for that part's quantised layers."""
+    Section(configs).refuse_changes()  # these bear on float weights too
+    try:
+        return _lookup(configs, default, layers)
+    except ValueError as error:
+        if part == _WHOLE:
+            raise
+        return partial(_refuse, str(error))
+
+
+def _refuse(message: str, layer: str) -> NoReturn:
+    raise ValueError(message)
+
+
 def _lookup(configs: list[Statement], default: str, layers: Layers) -> Lookup:
     section = Section(configs)
-    section.refuse_changes()
     if default == "mlx":
         # A conversion to MLX can leave behind the config of the model that it started from.
         own = [config for config in configs if not Section([config]).stated("quant_method")]

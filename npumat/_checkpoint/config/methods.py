@@ -68,10 +68,12 @@ def _awq(section: Section) -> Settings:
     for backend in section.stated("backend"):
         if "llm" in str(backend.value).lower():
             backend.refuse("AutoAWQ's GEMM layout")
+    section.word("pack_method", ("reorder",), None)  # Quark can pack in plain order
     settings = _sizes(section, "awq")
-    if settings.symmetric is None and not section.flag("zero_point", True):
-        return settings._replace(symmetric=True)
-    return settings
+    # Early AWQ files of GPTQModel have its default `sym: true` beside real zero points.
+    if (zero_points := section.flag("zero_point", None)) is None or settings.symmetric is False:
+        return settings
+    return settings._replace(symmetric=not zero_points)
 
 
 def _gptq(section: Section) -> Settings:
@@ -271,7 +273,8 @@ def _mlx_layer(section: Section) -> Settings:
 
 def _mlx(section: Section, layers: Layers) -> Lookup:
     """A layer's own settings lie beside the model's, and inherit nothing from them."""
-    default = _mlx_layer(section)
+    # MLX states these. Its defaults would be a guess: 4 bits by 64 has the shapes of 8 by 32.
+    default = _mlx_layer(section) if section.stated("bits group_size mode") else Settings(())
 
     def lookup(layer: str) -> Settings:
         stated = section.stated(layer.lower())
@@ -291,7 +294,8 @@ def _msmodelslim(section: Section, layers: Layers) -> Lookup:
         kind = section.word(
             key if section.stated(key) else "model_quant_type", _MSMODELSLIM_TYPES, ""
         )
-        return Settings(() if kind == "FLOAT" else ("msmodelslim",))
+        # Packed W4A8 has the tensors of dynamic W8A8, so a layer without a type has no config.
+        return Settings(() if kind == "FLOAT" else ("msmodelslim",)) if kind else Settings()
 
     return lookup
 

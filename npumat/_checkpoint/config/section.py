@@ -15,9 +15,12 @@ _D = TypeVar("_D")
 
 _ROTATION = "rotat|hadamard|quarot|spinquant|(^|_)k?rot(_|$)"
 _ROTATIONS = re.compile(_ROTATION)
-#: Keys which say that the stored weights are not the whole of their layers.
+#: Whole values that name a rotation, under whatever key.
+_ROTATION_NAMES = re.compile(r"(\w+_)?(hadamard|rotation|quarot|spinquant)", re.IGNORECASE)
+#: Keys which say that the stored weights are not the whole of their layers. msmodelslim writes
+#: `open_outlier` for every model, and keeps no outliers apart in the types that we read.
 _CHANGES = re.compile(
-    _ROTATION + "|smooth|transform(?!er)|pre_?quant_scale|flat_?quant|permut|outlier"
+    _ROTATION + "|smooth|transform(?!er)|pre_?quant_scale|flat_?quant|permut|(?<!open_)outlier"
     "|(^|_)(e|q)?l?ora(_|$)|adapter|low_?rank|svd"
 )
 #: Objects whose keys name layers, or groups of layers, rather than settings.
@@ -125,12 +128,16 @@ class Section:
             if "." in key or key in _BY_LAYER:  # a key with a dot is the name of a layer
                 continue
             for statement in statements:
-                if words.search(key) and _is_on(statement.value):
+                value = statement.value
+                named = isinstance(value, str) and _ROTATION_NAMES.fullmatch(value)
+                if named or (words.search(key) and _is_on(value)):
                     statement.refuse("weights that need no rotation, smoothing or correction")
-                if depth and isinstance(statement.value, dict):
+                items = value if isinstance(value, list) else [value]
+                objects = [x for x in items if isinstance(x, dict) and _is_on(x)]
+                if depth and objects:
+                    inner = Section(statement._replace(value=x) for x in objects)
                     # GPTQModel's `meta` records calibration, whose smoothing only clips.
-                    inner = _ROTATIONS if key == "meta" else words
-                    Section([statement]).refuse_changes(inner, depth - 1)
+                    inner.refuse_changes(_ROTATIONS if key == "meta" else words, depth - 1)
 
 
 def contradiction(first: Statement, second: Statement) -> NoReturn:

@@ -40,6 +40,20 @@ def test_each_part_of_a_model_has_its_own_config(tmp_path):
     assert_values(loaded["model.visual.blocks.0.qkv.weight"], values, "int4")
 
 
+def test_a_part_with_an_unknown_method_blocks_no_other(tmp_path):
+    whole = nest("", GPTQ) | nest("vision_config", {"quant_method": "hqq"})
+    loaded = load_model(tmp_path, TENSORS | gptq_layer("visual.l")[0], whole=whole)
+    assert_values(loaded["l.weight"], VALUES, "int4")
+    assert_refused(loaded, "quant_method is 'hqq'", "visual.l.weight")
+
+
+def test_a_layer_that_looks_like_mlxs_does_not_hide_a_side_file(tmp_path):
+    odd = {"m.weight": np.ones((1, 8), "u4"), "m.scales": np.float32([[1]])}
+    loaded = load_model(tmp_path, TENSORS | odd, quantize_config={"bits": 4})
+    assert_values(loaded["l.weight"], VALUES, "int4")
+    assert_refused(loaded, "m.scales", "m.weight")
+
+
 @pytest.mark.parametrize(
     ("files", "key"),
     [
@@ -73,6 +87,10 @@ def test_settings_that_contradict_each_other(files, key, tmp_path):
         ({"config": GPTQ | {"adapter": {"name": "lora", "rank": 8}}}, "adapter"),
         ({"config": {"quant_method": "auto-round", "spinquant_config": {"r1": 1}}}, "spinquant"),
         ({"config": {"quant_method": "auto-round", "packing_format": "new"}}, "packing_format"),
+        ({"config": GPTQ | {"preprocess": "random_hadamard"}}, "preprocess"),
+        ({"config": GPTQ | {"steps": [{"name": "gptq"}, {"name": "QuaRot"}]}}, "name"),
+        ({"whole": {"quantization": {"bits": 4, "rotation": "hadamard"}}}, "rotation"),
+        ({"config": {"quant_method": "awq", "pack_method": "order"}}, "pack_method"),
         ({"config": {"bits": 4}}, "quant_method"),
         ({"hf_quant_config": {"quantization": {"quant_algo": "W4A8_AWQ"}}}, "quant_algo"),
         ({"config": {"quant_algo": "NVFP4", "pre_quant_scale": True}}, "pre_quant_scale"),
@@ -89,7 +107,8 @@ def test_keys_that_change_nothing(tmp_path):
     idle = {"rotation": None, "hadamard": "none", "smooth": False, "transformers_version": "5"}
     idle |= {
         "meta": {"fallback": {"smooth": {"type": "mad"}}},
-        "rotation_config": {"enabled": False},
+        "rotation_config": {"enabled": False, "type": "hadamard"},
+        "model_name_or_path": "models/no_rotation",
     }
     idle |= {"dynamic": {"-:.*rotation.*": {"bits": 16}}, "modules_to_not_convert": ["adapter"]}
     loaded = load_model(

@@ -41,14 +41,22 @@ def test_auto_round_stores_zero_points_as_its_packing_says(packing, version, bit
     assert_values(load_model(tmp_path, tensors, config)["l.weight"], values, f"int{bits}")
 
 
-def test_auto_round_in_awqs_packing(tmp_path):
+@pytest.mark.parametrize(
+    "config",
+    [
+        AUTO_ROUND | {"packing_format": "auto_round:auto_awq"},
+        {"quant_method": "awq", "sym": True, "zero_point": True},
+        {"quant_method": "awq", "pack_method": "reorder"},
+    ],
+    ids=["AutoRound", "GPTQModel", "Quark"],
+)
+def test_awqs_packing_from_other_writers(config, tmp_path):
     codes, zeros, order = integers((32, 8), 16), integers((1, 8), 16), [0, 2, 4, 6, 1, 3, 5, 7]
     tensors = {
         "l.qweight": bit_stream(codes[:, order], 4, np.int32),
         "l.qzeros": bit_stream(zeros[:, order], 4, np.int32),
         "l.scales": np.full((1, 8), 2, np.float16),
     }
-    config = AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}
     assert_values(load_model(tmp_path, tensors, config)["l.weight"], 2 * (codes - zeros).T, "int4")
 
 
@@ -122,6 +130,22 @@ def test_dynamic_w8a8_beside_a_type_that_is_refused(stem, groups, tmp_path):
     values = (CODES - spread(offset, (5, 6))) * spread(scale, (5, 6))
     assert_values(loaded["L.weight"], values, "int8")
     assert_refused(loaded, "W4A8_DYNAMIC", "m.weight")
+
+
+@pytest.mark.parametrize("mindie", [False, True])
+def test_msmodelslims_record_of_its_options_changes_nothing(mindie, tmp_path):
+    options = {"group_size": 0, "anti_method": "m4", "do_smooth": False, "open_outlier": True}
+    layer = within("l", {"weight": np.int8([[64, -32]]), "weight_scale": np.float32([[1 / 64]])})
+    description = {"l.weight": "W8A8_DYNAMIC"} | options
+    config = options if mindie else None
+    loaded = load_model(tmp_path, layer, config, quant_model_description=description)
+    assert_values(loaded["l.weight"], [[1, -0.5]], "int8")
+
+
+def test_a_layer_that_msmodelslim_does_not_describe_is_not_taken_for_w8a8(tmp_path):
+    layer = within("l", {"weight": np.int8(CODES), "weight_scale": powers((5, 1))})
+    loaded = load_model(tmp_path, layer, quant_model_description={"m.weight": "W4A8_DYNAMIC"})
+    assert_refused(loaded, "l.weight_scale")
 
 
 def test_nvfp4s_global_scale_multiplies_in_modelopt_and_divides_in_compressed_tensors(tmp_path):
@@ -267,6 +291,14 @@ def test_mlx_settings_that_contradict_the_layer(settings, message, tmp_path):
     layer = {"weight": np.ones((1, 8), "u4"), "scales": powers((1, 2)), "biases": powers((1, 2))}
     whole = {"quantization": {"bits": 4, "group_size": 32} | settings}
     assert_refused(load_model(tmp_path, within("l", layer), whole=whole), message)
+
+
+def test_mlxs_sizes_and_scales_are_not_guessed(tmp_path):
+    codes = {"l.weight": np.ones((1, 8), "u4")}
+    rest = {"l.scales": powers((1, 1)), "l.biases": powers((1, 1))}
+    assert_refused(load_model(tmp_path, codes | rest, {"writer": "new"}), "does not describe")
+    whole = {"quantization": {"bits": 4, "group_size": 64}}
+    assert_refused(load_model(tmp_path, codes, whole=whole), "'l.scales', which is missing")
 
 
 def test_compressed_tensors_by_target(tmp_path):
