@@ -40,6 +40,8 @@ def _owners(path: Path, files: list[File], tensors: dict[str, Tensor]) -> dict[s
     # A lone file of floats may have nothing to do with the config that lies beside it.
     related = path.is_dir() or has_codes
     config = read_config(model_folder(path), rest, has_codes=has_codes) if related else Config()
+    # This key is the only mark of ModelOpt's export for ComfyUI, which may swizzle and pad.
+    config = config._replace(maybe_swizzled=any("quantization_config" in x.metadata for x in files))
     if not config.parts:  # what was saved as plain tensors stays so
         saved = {name for file in ours for name in file.tensors}
         rest = {name: tensor for name, tensor in rest.items() if name not in saved}

@@ -50,11 +50,13 @@ class Config(NamedTuple):
     """The configs of a model's parts, the most specific first. It is empty if there are none."""
 
     parts: tuple[tuple[Part, Lookup], ...] = ()
+    maybe_swizzled: bool = False
 
     def settings(self, layer: str) -> Settings:
         """Raises ValueError if the layer's own settings are ones that we cannot follow."""
         words = _leading_words(layer)
-        return next((lookup(layer) for part, lookup in self.parts if part <= words), Settings())
+        found = next((lookup(layer) for part, lookup in self.parts if part <= words), Settings())
+        return found._replace(maybe_swizzled=self.maybe_swizzled)
 
 
 def read_config(folder: Path, tensors: Mapping[str, Tensor], *, has_codes: bool) -> Config:

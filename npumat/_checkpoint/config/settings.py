@@ -26,3 +26,5 @@ class Settings(NamedTuple):
     gptq_version: int = 1
     #: Whether an FP8 value is its code over the scale, rather than times it.
     divides: bool = False
+    #: Whether NVFP4's scales may be in cuBLAS's tiles, which their shape does not show.
+    maybe_swizzled: bool = False

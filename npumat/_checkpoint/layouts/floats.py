@@ -45,6 +45,11 @@ def compressed_nvfp4(parts: Parts, settings: Settings) -> MXArray:
 
 def modelopt_nvfp4(parts: Parts, settings: Settings) -> MXArray:
     """The global scale multiplies. Experts that were [E, K, N] stay so, and are packed along K."""
+    if settings.maybe_swizzled:
+        raise ValueError(
+            "its file has quantization_config in its metadata, as ModelOpt's exports for ComfyUI "
+            "do, and nothing tells whether their scales are swizzled"
+        )
     scales = _e4m3(parts.scale) * _global_scale(parts, "weight_scale_2")
     data = _bytes(parts.codes)
     if data.ndim == scales.ndim == 3 and data.shape[1] == scales.shape[1] * _NVFP4_BLOCK // 2:

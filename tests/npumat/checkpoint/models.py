@@ -61,9 +61,9 @@ def gptq_layer(module="l", bits=4, size=32, version=1, zeros=None, length=64):
     return within(module, tensors), values
 
 
-def write_model(folder, tensors, config=None, **files):
+def write_model(folder, tensors, config=None, metadata=None, **files):
     """`config` is the quantization_config. Each keyword is the stem of a JSON file to write."""
-    header, size = {}, 0
+    header, size = {"__metadata__": metadata} if metadata else {}, 0
     for name, x in tensors.items():
         offsets = [size, size := size + x.nbytes]
         header[name] = {

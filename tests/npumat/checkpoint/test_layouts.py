@@ -173,6 +173,16 @@ def test_modelopts_nvfp4_experts_keep_their_orientation(axes, tmp_path):
     assert_values(weight, values.transpose(0, *axes), "nvfp4")
 
 
+def test_modelopts_nvfp4_for_comfyui_may_be_swizzled(tmp_path):
+    layer = {"weight": np.ones((128, 32), "u1"), "weight_scale": e4m3(powers((128, 4)))}
+    tensors = within("l", layer | {"weight_scale_2": np.float32(1)})
+    tensors |= {"m.weight": e4m3(CODES), "m.weight_scale": np.float32(2)}
+    config = {"quant_algo": "MIXED_PRECISION"}
+    loaded = load_model(tmp_path, tensors, config, metadata={"quantization_config": "{}"})
+    assert_refused(loaded, "swizzled")
+    assert_values(loaded["m.weight"], 2 * CODES)
+
+
 def test_modelopt_by_layer(tmp_path):
     layer = {"weight": e4m3(CODES), "weight_scale": np.float32(2), "input_scale": np.float32(3)}
     scales = powers((3, 3))
