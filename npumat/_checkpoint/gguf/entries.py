@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,17 +18,21 @@ from npumat.backend import QuantizedRows
 
 #: Blocks are unpacked this many bytes at a time, which stays in the cache.
 _CHUNK_BYTES = 2**17
+#: PrismML's keys that list the tensors which are stored times a Hadamard matrix.
+_ROTATED = ("prism.hadamard.weight_names", "prism.hadamard.inverse_weight_names")
 
 
 def gguf_entries(files: list[File], raw: bool) -> dict[str, Recipe]:
     return {
-        name: Recipe(name, (tensor,), partial(_value, tensor, raw))
+        name: Recipe(name, (tensor,), partial(_value, tensor, files[0].metadata, raw))
         for file in files
         for name, tensor in file.tensors.items()
     }
 
 
-def _value(tensor: Tensor, raw: bool) -> Value:
+def _value(tensor: Tensor, metadata: Mapping[str, Any], raw: bool) -> Value:
+    if not raw:
+        _check_unrotated(tensor, metadata)
     type = BY_NAME.get(tensor.type)
     if type is None:
         raise ValueError(f"it has GGUF's {tensor.type}, which npumat does not know")
@@ -39,6 +45,13 @@ def _value(tensor: Tensor, raw: bool) -> Value:
         known = ", ".join(name for name, each in BY_NAME.items() if each.layout)
         raise ValueError(f"it is {type.name}, and npumat reads only {known} and plain types; {RAW}")
     return _quantized(tensor, type, type.layout)
+
+
+def _check_unrotated(tensor: Tensor, metadata: Mapping[str, Any]) -> None:
+    for key in _ROTATED:
+        names = metadata.get(key, [])
+        if not isinstance(names, list) or tensor.name in names:
+            raise ValueError(f"{key} declares a rotation, which npumat does not undo; {RAW}")
 
 
 def _quantized(tensor: Tensor, type: Type, layout: Layout) -> Value:

@@ -128,6 +128,20 @@ def test_other_types_are_refused_entry_by_entry(path):
         nm.load(path)["a"]
 
 
+@pytest.mark.parametrize("listing", ["weight_names", "inverse_weight_names"])
+def test_a_rotated_weight_is_refused_in_any_part(listing, path, tmp_path):
+    def declare(writer):
+        writer.add_array(f"prism.hadamard.{listing}", ["t0", "w"])
+
+    blocks = random_blocks("Q8_0", (2, 32))
+    write_gguf(path, PLAIN | {"w": ("Q8_0", blocks)}, declare, split_max_tensors=2)
+    for name in ("t0", "w"):
+        with pytest.raises(ValueError, match=rf"'{name}'.*\.{listing} .* rotation.*raw=True"):
+            nm.load(tmp_path)[name]
+    assert nm.load(tmp_path)["t1"].tolist() == PLAIN["t1"].tolist()
+    np.testing.assert_array_equal(nm.load(tmp_path, raw=True)["w"], blocks)
+
+
 def test_a_split_model_opens_from_any_part_or_its_folder(path, tmp_path):
     write_gguf(path, PLAIN, split_max_tensors=2, small_first_shard=True)
     parts = sorted(tmp_path.iterdir())
