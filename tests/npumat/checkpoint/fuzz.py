@@ -28,6 +28,7 @@ from tests.npumat.checkpoint.gguf_files import (
     random_blocks,
     write_gguf,
 )
+from tests.npumat.checkpoint.models import GPTQ, e4m3, gptq_layer, powers, within, write_model
 from tests.npumat.checkpoint.samples import file_bytes, our_arrays, peer_samples, write_shards
 from tests.operands import CODED, coded
 
@@ -48,6 +49,40 @@ def write_safetensors(folders):
         nm.save(next(folders) / "model.safetensors", {name: array})
 
 
+def write_layouts(folders):
+    """The layouts that have no golden sample, with their configs."""
+
+    def write(layer, config=None, **files):
+        write_model(next(folders), within("l", layer), config, **files)
+
+    one, scales = np.float32([0.5]), powers((2, 2))
+    fp4, fp8, int8 = np.ones((2, 16), "u1"), e4m3(np.ones((2, 4))), np.ones((2, 4), "i1")
+    own = {"l": {"quant_algo": "NVFP4", "group_size": 16}}
+    mixed = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": own}}
+    write(
+        {"weight": fp4, "weight_scale": e4m3(scales), "weight_scale_2": one}, hf_quant_config=mixed
+    )
+    groups = {"a": {"targets": ["re:l.*"], "weights": {"type": "float", "num_bits": 4}}}
+    packed = {"weight_packed": fp4, "weight_scale": e4m3(scales), "weight_global_scale": one}
+    write(packed, {"config_groups": groups})
+    mlx = {"bits": 4, "group_size": 32, "l": {"bits": 3, "group_size": 32}}
+    words = np.ones((2, 6), "u4")
+    write({"weight": words, "scales": scales, "biases": scales}, whole={"quantization": mlx})
+    static = {"weight": int8, "deq_scale": np.int64([0x3C000000] * 2), "input_scale": one}
+    write(static, quant_model_description={"l.weight": "W8A8"})
+    dynamic = {"weight": int8, "weight_scale": scales, "weight_offset": 0 * scales}
+    write(dynamic, quant_model_description={"l.weight": "W8A8_DYNAMIC"})
+    mistral = {"quantization": {"qformat_weight": "fp8_e4m3"}}
+    write({"weight": fp8, "qscale_weight": one}, params=mistral)
+    blocks = {"quant_method": "fp8", "weight_block_size": [1, 2]}
+    write({"up": fp8[None], "up_scale_inv": scales[None]}, blocks)
+    write({"weight": fp4, "scale": np.uint8([[127], [128]])}, blocks)
+    for overrides in ({"dynamic": {"+:(l|m)$": {"bits": 8}}}, {"extra_config": {"l": {"bits": 8}}}):
+        method = {"quant_method": "auto-round"} if "extra_config" in overrides else {}
+        nested = {"text_config": {"quantization_config": GPTQ | method | overrides}}
+        write_model(next(folders), gptq_layer(bits=8)[0], whole=nested)
+
+
 def write_ggufs(folders):
     for type in (*HALVES, "Q2_K"):
         tensors = {"w": (type, random_blocks(type, (1, 256))), "b": np.ones((2, 3), np.float16)}
@@ -56,7 +91,7 @@ def write_ggufs(folders):
         write_gguf(next(folders) / "model.gguf", tensors, split_max_tensors=1)
 
 
-WRITERS = {"safetensors": write_safetensors, "gguf": write_ggufs}
+WRITERS = {"safetensors": write_safetensors, "layouts": write_layouts, "gguf": write_ggufs}
 
 
 def corpus(root, kinds):
