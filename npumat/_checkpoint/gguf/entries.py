@@ -35,7 +35,9 @@ def _value(tensor: Tensor, metadata: Mapping[str, Any], raw: bool) -> Value:
         _check_unrotated(tensor, metadata)
     type = BY_NAME.get(tensor.type)
     if type is None:
-        raise ValueError(f"it has GGUF's {tensor.type}, which npumat does not know")
+        if raw:
+            return tensor.raw()
+        raise ValueError(f"it has GGUF's {tensor.type}, which npumat does not know; {RAW}")
     if type.length == 1:
         return tensor.array()
     if raw:

@@ -59,7 +59,7 @@ def _check_version(file: MappedFile, version: int) -> None:
 
 
 def _record(cursor: Cursor, index: int) -> Tensor:
-    """The next tensor, placed within the data. It stops at -1 if its type is unknown."""
+    """The next tensor, placed within the data. It stops at -1 if its size is unknown."""
     cursor.subject = f"tensor {index}"
     name = cursor.text()
     cursor.subject = f"tensor {quoted(name)}"
@@ -71,7 +71,8 @@ def _record(cursor: Cursor, index: int) -> Tensor:
     if not is_shape(list(shape)):
         raise cursor.error(f"has an impossible shape, {shape}")
     if number not in BY_NUMBER:
-        return Tensor(name, f"type {number}", shape, start, -1, cursor.file)
+        stop = start if 0 in shape else -1
+        return Tensor(name, f"type {number}", shape, start, stop, cursor.file)
     type = BY_NUMBER[number]
     if math.prod(shape[-1:]) % type.length:
         raise cursor.error(f"is {type.name} of shape {shape}, but a block has {type.length} values")

@@ -121,11 +121,14 @@ def test_other_types_are_refused_entry_by_entry(path):
     assert tensors["t1"].tolist() == PLAIN["t1"].tolist()
     np.testing.assert_array_equal(nm.load(path, raw=True)["odd"], blocks)
 
-    records = [record(b"a", type=139), record(offset=64), record(b"z", type=139, offset=96)]
-    path.write_bytes(by_hand([], records, 100))
+
+def test_a_type_of_unknown_size_reaches_the_next_tensor(path):
+    records = [record(b"a", type=139), record(b"empty", (0,), 139, 64), record(offset=64)]
+    path.write_bytes(by_hand([], [*records, record(b"z", type=139, offset=96)], 100))
     assert nm.load(path)["w"].shape == (8,)
-    with pytest.raises(ValueError, match=r"'a'.*type 139"):
+    with pytest.raises(ValueError, match=r"'a'.*type 139.*raw=True"):
         nm.load(path)["a"]
+    assert [x.nbytes for x in nm.load(path, raw=True).values()] == [64, 0, 32, 4]
 
 
 @pytest.mark.parametrize("listing", ["weight_names", "inverse_weight_names"])
