@@ -124,7 +124,7 @@ class ByteLevelBpe(Tokenizer):
         self.to_latin1 = dict(enumerate(others, 0x100))
 
     def encode_plain(self, text):
-        return list(self.bpe.encode(text).ids)
+        return list(self.bpe.encode(utf8(text).decode(errors="replace")).ids)
 
     def piece(self, index):
         return self.tokens[index].translate(self.to_latin1).encode("latin-1", "replace")

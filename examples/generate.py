@@ -39,7 +39,10 @@ def find_model(name):
         return path
     if path.is_file():
         raise ValueError(f"{name} is not a GGUF file; --model takes one, or a model's folder")
-    return _hub.find_model(name)
+    folder = _hub.find_model(name)
+    if not (folder / "tokenizer.json").exists() and (files := sorted(folder.glob("*.gguf"))):
+        raise ValueError(f"{name} is a folder; --model takes a GGUF file, such as {files[0]}")
+    return folder
 
 
 def read_tokenizer(path):

@@ -145,6 +145,7 @@ def test_what_it_cannot_run_is_refused_in_one_line(generate, path, more, changes
         ({"tokenizer.chat_template": "{{ messages.pop() }}"}, [], "unsafe.*pass --plain"),
         ({"llama.attention.sliding_window": 3}, ["--plain", "a b c"], "context of 3"),
         ({}, ["--model", "absent.gguf"], "absent.gguf"),
+        ({}, ["--model", "."], "takes a GGUF file, such as model.gguf"),
         ({}, ["--model", __file__], "is not a GGUF file"),
     ],
 )
@@ -198,6 +199,7 @@ def test_byte_level_bpe(module, path, pre, pieces):
     ids = tokenizer.encode("1111 1 ab.\n").ids
     assert "|".join(tokens[index] for index in ids) == pieces
     assert tokenizer.decode(ids) == "1111 1 ab.\n"
+    assert tokenizer.encode("a\udcff").ids == tokenizer.encode("a\ufffd").ids  # not UTF-8
 
 
 def test_a_chat_template_gets_the_special_tokens_and_loses_its_indents(module, path):
