@@ -109,7 +109,7 @@ def _decoded(words: Array, scales: Array, zeros: Array, group: int, k: int) -> A
     shifts = np.arange(0, 32, 4, dtype=np.uint32)[:, None]
     nibbles = (words[:, None, :] >> shifts).astype(np.int8).reshape(-1, words.shape[1])[:k] & 15
     groups = np.arange(k) // group
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         values: Array = (((nibbles ^ 8) - 8).astype(np.float32) - zeros[groups]) * scales[groups]
     return values
 

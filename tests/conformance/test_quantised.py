@@ -202,6 +202,13 @@ def test_a_nan_block_stays_in_its_row_or_column(device):
     assert (np.isnan(c) == np.logical_or.outer(np.arange(4) == 1, np.arange(5) == 2)).all()
 
 
+def test_an_infinite_scale_gives_nan_and_no_warning(device):
+    scales = np.float16([[1] * 31 + [np.inf]] * 2)
+    w = nm.AffineArray(np.zeros((64, 32), int), scales, format="int4", axis=0, group_size=32)
+    c = nm.matmul(np.ones((1, 64), np.float16), w, device=device)
+    assert np.array_equal(c, [[0] * 31 + [np.nan]], equal_nan=True)
+
+
 def test_zero_points_leave_nothing_behind_of_a_zero_weight(device):
     x = random((2, 1024), "float16") * np.float16(4) ** random((1024,), "int8").clip(-4, 4)
     zeros = np.full((1, 8), 101)
