@@ -183,7 +183,7 @@ def _quantized_alike(x: Matrix, like: QuantizedRows, name: str) -> QuantizedRows
             return x
     raise TypeError(
         f"{name} must be quantised like the weight ({_described(like)}), not {_described(x)}; "
-        "use nm.quantize with the same options"
+        "take it from the same kind of file, or from nm.quantize with the same options"
     )
 
 
