@@ -58,6 +58,8 @@ class Cache:
         if allocation is not None:
             self._allocations.add(allocation)
             return allocation
+        if keep and self._slot_key(tiling, 0, self.cores[0]) not in self._scratch:
+            self._drop_unused()  # the new slots serve in place of smaller ones
         allocation = Allocation(tiling, count, keep)
         self._allocations.add(allocation)
         with on_error(lambda: self._free(allocation)):
@@ -65,6 +67,8 @@ class Cache:
             for core in cores:
                 self._first_slot(tiling, core)
             self._fill(allocation)
+            for core in cores:  # a larger slot may have made way for the weight
+                self._first_slot(tiling, core)
             for index, core in enumerate(cores if keep else ()):
                 context = self.context(tiling, core, tiling.rows[0])
                 for block in allocation.blocks_for(index):
@@ -124,8 +128,14 @@ class Cache:
         self._prepared.difference_update(allocation.blocks)
         allocation.close()
 
+    def _slot_key(self, tiling: Tiling, slot: int, core: int) -> tuple[int, int, int]:
+        """That of the smallest slot that is large enough, or else of the one to make."""
+        size = tiling.scratch_bytes
+        large_enough = (key for key in self._scratch if key[0] >= size and key[1:] == (slot, core))
+        return min(large_enough, default=(size, slot, core))
+
     def _first_slot(self, tiling: Tiling, core: int) -> Extent:
-        key = size, _, _ = tiling.scratch_bytes, 0, core
+        key = size, _, _ = self._slot_key(tiling, 0, core)
         if key not in self._scratch:
             take = self._slot_arenas[0].take
             self._scratch[key] = self._retry_after_eviction(take, size, tiling.cores)
@@ -135,7 +145,7 @@ class Cache:
         """Empty if it would not be used, or if there is no room: it only saves time."""
         if not (self.npu.rebinds and overlaps(tiling.block, tiling.rows[-1])):
             return []
-        key = size, _, _ = tiling.scratch_bytes, 1, core
+        key = size, _, _ = self._slot_key(tiling, 1, core)
         if key not in self._scratch:
             try:
                 self._scratch[key] = self._slot_arenas[1].take(size, tiling.cores)
@@ -161,7 +171,7 @@ class Cache:
         self._spare.clear()
         things += self._remove(each for each in self._evictable() if self._is_idle(each))
         needed = {allocation.tiling.scratch_bytes for allocation in self._allocations}
-        needed.update(context.scratch[0].size for context in self._contexts.values())
+        needed.update(slot.size for context in self._contexts.values() for slot in context.scratch)
         things += [self._scratch.pop(key) for key in list(self._scratch) if key[0] not in needed]
         close_all(things)
         return bool(things)

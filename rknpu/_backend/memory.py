@@ -23,6 +23,7 @@ NO_BYTES: Array = np.empty(0, np.uint8)
 _DOMAIN_LIMIT = DOMAIN_BYTES - (64 << 20)
 _SMALLEST_ARENA = 1 << 20
 _LARGEST_ARENA = 1 << 30
+_SMALL_HEAP = 64 << 20
 #: The codes that mean no memory or descriptors: NULL, RKNN_ERR_MALLOC_FAIL and -ENOMEM.
 _SHORTAGES = (None, -4, -12)
 
@@ -167,10 +168,11 @@ class Arenas:
         return self.take(size, count)
 
     def _grow(self, size: int, count: int) -> Memory:
-        """Growing by an eighth keeps both the waste and the number of buffers small."""
+        """Growing by a share of what is held keeps the waste small, and the buffers few."""
         rooms = self._heap.rooms()
         held, room = sum(memory.size for memory in self._arenas), min(rooms.values())
-        growth = min(max(held // 8, min(_SMALLEST_ARENA, room // 16)), room // 2)
+        share = held // (8 if held < _SMALL_HEAP else 16)
+        growth = min(max(share, min(_SMALLEST_ARENA, room // 16)), room // 2)
         extents = max(1, min(max(1, growth // (size * count)) * count, self._ceiling // size))
         failed = False
         while True:

@@ -175,6 +175,18 @@ def test_freed_space_is_reused_and_empty_arenas_are_returned(rk3588):
     assert device.stats()["bytes"] == empty
 
 
+@pytest.mark.rig
+def test_small_weights_share_the_scratch_of_a_large_one(rk3588):
+    device = rk3588.device()
+    weights = [small((k, 384), seed=k) for k in (2048, 1024, 512, 256)]
+    layers = [nm.prepare(weights[0], device=device)]
+    used = changes(device, lambda: layers.extend(nm.prepare(b, device=device) for b in weights[1:]))
+    assert used["bytes"] <= 1 << 20  # the weights' own arena
+    for layer, b in 2 * [*zip(layers, weights, strict=True)]:
+        a = small((70, len(b)))
+        assert_exact(layer(a), a, b)
+
+
 def test_endless_new_shapes_stay_within_bounds():
     with Board("emu:rk3566") as board:
         before, device = len(os.listdir("/dev/fd")), board.device()
