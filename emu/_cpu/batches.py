@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from emu._cpu import blas
-from emu._cpu.products import reads_in_place
+from emu._cpu.products import avoids_blas, reads_in_place
 from emu._cpu.weights import Product
 from npumat._dtypes import Array, name_of
 from npumat._kernels.elementwise import convert
@@ -30,7 +30,7 @@ def batch_product(product: Product, a: Array, b: Any, out: Array) -> None:
         product(a, b, out)
     elif plain and _multiplied_in_c(a, b, out):
         return
-    elif plain and b.itemsize == 4:
+    elif plain and b.itemsize == 4 and not avoids_blas():
         blas.blas_product(a, b, out)
     elif n * k < LARGE and (out.dtype.kind == "f" or k <= _LONGEST_EXACT_K):
         for block in row_blocks((*b.shape[:-2], max(n * k, m * max(n, k))), _BLOCK_ELEMENTS):

@@ -48,7 +48,7 @@ def dense_product(a: Array, b: Array, out: Array) -> None:
         return
     if kernels and a.strides[1] != a.itemsize and a.shape[1] > 1:
         dense_product(contiguous_rows(a), b, out)
-    elif name == "float32":
+    elif name == "float32" and not avoids_blas():
         blas.blas_product(a, b, out)
     elif _kernels_for(len(a), integer=name == "int8"):
         _multiply_transposed(kernels, name, a, b, out)
@@ -64,12 +64,18 @@ def reads_in_place(m: int, b: Array) -> bool:
     """Whether the quickest way for m rows is a kernel that reads B [..., N, K] where it is."""
     (n, k), size = b.shape[-2:], b.itemsize
     if b.strides[-1] == size:
-        suits = size != 4 or 1 < m <= _MOST_FLOAT32_ROWS
+        suits = size != 4 or 1 < m <= _MOST_FLOAT32_ROWS or avoids_blas()
     elif (m <= _FEW_FLOAT32_ROWS and n >= 16) if size == 4 else m <= _FEW_ROWS:
         return True
     else:  # a small B in whole vectors, whose sums stay in registers
         suits = size > 1 and n % 16 == 0 and n <= 128 and k <= 256 and m * n * k <= 2**20
     return suits and _kernels_for(m, size == 1) is not None
+
+
+def avoids_blas() -> bool:
+    """Whether the kernels run on another library's threads, which BLAS's own would compete with."""
+    pool = native("pool")
+    return pool is not None and pool.team_size() > 1 and pool.level() != "portable"
 
 
 def _kernels_for(m: int, integer: bool) -> Any:

@@ -79,6 +79,18 @@ static PyObject *set_threads(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *use_team(PyObject *self, PyObject *args) {
+    unsigned long long address;
+    int size;
+    if (!PyArg_ParseTuple(args, "Ki", &address, &size)) return NULL;
+    pool_use_team((pool_start_team)(uintptr_t)address, size);
+    Py_RETURN_NONE;
+}
+
+static PyObject *team_size(PyObject *self, PyObject *unused) {
+    return PyLong_FromLong(pool_team_size());
+}
+
 static PyMethodDef methods[] = {
     {"levels", levels, METH_NOARGS, "The instruction sets of this CPU, the best last."},
     {"level", level, METH_NOARGS, "The instruction set in use."},
@@ -86,6 +98,9 @@ static PyMethodDef methods[] = {
     {"threads", threads, METH_NOARGS, "The most threads that a kernel uses."},
     {"set_threads", set_threads, METH_VARARGS,
      "(count, folder of the CPUs in sysfs). A count of 0 reads the environment again."},
+    {"use_team", use_team, METH_VARARGS,
+     "(address of GOMP_parallel, threads): that team runs this thread's kernels. 0 ends that."},
+    {"team_size", team_size, METH_NOARGS, "The threads given to use_team, or 0."},
     {0},
 };
 

@@ -31,6 +31,12 @@ static struct {
     atomic_ptrdiff_t next;
 } pool;
 
+/* Another library's OpenMP threads, which run this thread's jobs in place of the workers. */
+static __thread struct {
+    pool_start_team start;
+    int size;
+} team;
+
 /* A forked child has none of the workers, and may have inherited a held lock. */
 static void reset(void) {
     memset(&pool, 0, sizeof pool);
@@ -70,7 +76,15 @@ void pool_set_threads(int count, const char *root) {
     pool.limit = count > 0 ? NM_MIN(count, MAX_THREADS) : default_threads();
 }
 
+void pool_use_team(pool_start_team start, int size) {
+    team.start = start;
+    team.size = start ? NM_MAX(size, 1) : 0;
+}
+
+int pool_team_size(void) { return team.size; }
+
 int pool_threads(void) {
+    if (team.size) return team.size;
     if (pool.limit) return pool.limit;
     if (atomic_exchange(&pool.choosing, 1)) return 1; /* another thread is at it */
     pool_set_threads(0, CPU_ROOT);
@@ -107,6 +121,8 @@ static void take_ranges(void) {
         }
     }
 }
+
+static void work_in_team(void *unused) { take_ranges(); }
 
 static void await_job(unsigned seen) {
     for (int64_t since = now(); pool.generation == seen;) {
@@ -167,6 +183,16 @@ static void await_workers(void) {
     }
 }
 
+static void run_on_workers(void) {
+    start_workers(pool.threads - 1);
+    pool.gate = OPEN;
+    pool.generation++;
+    if (pool.sleepers) notify(&pool.posted);
+    take_ranges();
+    pool.gate -= OPEN;
+    await_workers();
+}
+
 void pool_run(ptrdiff_t count, ptrdiff_t grain, nm_task task, void *context) {
     if (count <= 0) return;
     grain = NM_MAX(grain, 1);
@@ -175,18 +201,15 @@ void pool_run(ptrdiff_t count, ptrdiff_t grain, nm_task task, void *context) {
         task(context, 0, count);
         return;
     }
-    start_workers(threads - 1);
     pool.task = task;
     pool.context = context;
     pool.count = count;
     pool.grain = grain;
     pool.threads = threads;
     pool.next = 0;
-    pool.gate = OPEN;
-    pool.generation++;
-    if (pool.sleepers) notify(&pool.posted);
-    take_ranges();
-    pool.gate -= OPEN;
-    await_workers();
+    if (team.start)
+        team.start(work_in_team, NULL, team.size, 0); /* a smaller team would end threads */
+    else
+        run_on_workers();
     pool.busy = 0;
 }
