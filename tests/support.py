@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,13 @@ def require(present, reason):
         return
     if os.environ.get("NPUMAT_REQUIRE_ALL"):
         pytest.fail(f"NPUMAT_REQUIRE_ALL is set, but {reason}")
-    pytest.skip(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def required(name):
+    """An optional package, without which a whole file of tests skips."""
+    require(find_spec(name), f"{name} is not installed")
+    return import_module(name)
 
 
 def run_python(*arguments, check=True, timeout=600, cwd=None, **environment):
