@@ -1,4 +1,4 @@
-"""What the two model examples share: finding and reading a model, and reporting errors."""
+"""What the model examples share: finding and reading a model, and reporting errors."""
 
 import json
 import re
@@ -10,12 +10,12 @@ import numpy as np
 import npumat as nm
 
 
-def extra(name):
-    """A package of the examples extra. Each is imported only when needed, for a quick start."""
+def extra(name, group="examples"):
+    """A package of that extra. Each is imported only when needed, for a quick start."""
     try:
         return import_module(name)
     except ImportError as error:
-        raise SystemExit(f"{error.name} is missing; run: pip install '.[examples]'") from None
+        raise SystemExit(f"{error.name} is missing; run: pip install '.[{group}]'") from None
 
 
 def run(main):
