@@ -1,7 +1,6 @@
 """`keep_weights=False`."""
 
 import gc
-import weakref
 
 import pytest
 
@@ -16,16 +15,17 @@ from tests.npumat.adapters.torch.support import (
     torch,
 )
 
+StorageWeakRef = torch.multiprocessing.reductions.StorageWeakRef
 FREE = {"layers": "all", "keep_weights": False}
 
 
 @pytest.mark.parametrize("layers", ["linear", "all"])
 def test_torchs_copy_is_freed_and_the_parameter_keeps_its_facts(layers):
     model = network()
-    memory = weakref.ref(model[0].weight.untyped_storage())
+    memory = StorageWeakRef(model[0].weight.untyped_storage())
     offload(model, **NPU, layers=layers, keep_weights=False)
     gc.collect()
-    assert memory() is None
+    assert memory.expired()
     weight = next(model.parameters())
     assert (weight.shape, weight.dtype, weight.device.type) == ((30, 20), torch.float32, "cpu")
     assert isinstance(weight, nn.Parameter)
@@ -33,10 +33,10 @@ def test_torchs_copy_is_freed_and_the_parameter_keeps_its_facts(layers):
 
 def test_a_class_that_is_not_known_is_freed_at_its_first_call():
     model = offload(Call(lambda x, w: x @ w, w=torch.eye(8)), device="emu", **FREE)
-    memory, x = weakref.ref(model.w.untyped_storage()), torch.randn(2, 8)
+    memory, x = StorageWeakRef(model.w.untyped_storage()), torch.randn(2, 8)
     with torch.no_grad():
         assert torch.equal(model(x), x)
-        assert memory() is None
+        assert memory.expired()
         assert torch.equal(model(x), x)
 
 
