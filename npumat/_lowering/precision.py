@@ -43,10 +43,14 @@ def apply_compute(x: Matrix, given: OperandType, compute: str | None, name: str)
     return to_half(x, name)
 
 
+class HalfOverflowError(ValueError):
+    """A value is too large for float16."""
+
+
 def to_half(x: Array, name: str) -> Array:
     half, overflowed = round_to_half(x)
     if overflowed:
-        raise ValueError(
+        raise HalfOverflowError(
             f'{name} has a finite value that compute="float16" would turn into inf '
             "(the largest is 65504); scale it down"
         )

@@ -31,7 +31,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    if state_of(running.modules[0]).target.is_cpu():
+    if state_of(running.modules[0]).target.is_cpu:
         raise LeftInTorch("torch's fused attention is quicker on the CPU")
     require_floats(query, key, value)
     require(min(query.ndim, key.ndim, value.ndim) >= 2 + enable_gqa)

@@ -15,6 +15,7 @@ from npumat.torch._runtime import as_tensor
 
 #: A view of a parameter, and what was prepared from it.
 Part = tuple[Geometry, Layout, npumat.Prepared]
+_MOST_READS = 4
 
 
 class Contents:
@@ -26,6 +27,9 @@ class Contents:
         self.held: torch.Tensor | None = None
         #: How many times it has been changed.
         self.version = 0
+        #: False for a converted copy of one.
+        self.is_parameter = True
+        self._reads = 0
 
     def read(self) -> torch.Tensor:
         parts, whole = self.parts, self.held
@@ -34,6 +38,13 @@ class Contents:
                 whole = torch.empty_like(self.meta, device="cpu")
             for place, layout, prepared in parts:
                 layout.store(_values_of(prepared), whole.as_strided(*place))
+        return whole
+
+    def read_for_torch(self) -> torch.Tensor:
+        """A model whose own code keeps reading the weight gets torch's copy back."""
+        whole, self._reads = self.read(), self._reads + 1
+        if self._reads > _MOST_READS:
+            self.held = whole
         return whole
 
     def open_for_writing(self) -> None:
@@ -70,14 +81,18 @@ class Freed(torch.Tensor):  # type: ignore[misc]
         return self
 
     def read(self) -> torch.Tensor:
+        return self._view_of(self.contents.read())
+
+    def _view_of(self, whole: torch.Tensor) -> torch.Tensor:
         meta = self.meta
-        return self.contents.read().as_strided(meta.shape, meta.stride(), meta.storage_offset())
+        return whole.as_strided(meta.shape, meta.stride(), meta.storage_offset())
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
             return cls.device
-        kwargs, first = kwargs or {}, args[0] if args else None
+        first: Any = args[0] if args else None
+        kwargs = kwargs or {}
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if torch.Tag.inplace_view in func.tags:
@@ -91,6 +106,10 @@ class Freed(torch.Tensor):  # type: ignore[misc]
         result = func(*args, **kwargs)
         if func is torch.ops.aten.copy_.default and written and written[0]._is_param:
             written[0].contents.rounded = False
+        converts = func is torch.ops.aten._to_copy.default and first._is_param and result.is_cpu
+        if converts and first.contents.rounded:  # after model.half(), it still may not be saved
+            result = holding(result, rounded=True)
+            result.contents.is_parameter = False
         return written[0] if written and isinstance(result, torch.Tensor) else result
 
     @property
@@ -136,7 +155,7 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def _operand(x: Freed, written: list[Freed]) -> torch.Tensor:
     if any(x is each for each in written):
         x.contents.open_for_writing()
-    return x.read()
+    return x._view_of(x.contents.read_for_torch())
 
 
 def holding(values: torch.Tensor, rounded: bool) -> Freed:

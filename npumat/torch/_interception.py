@@ -13,19 +13,21 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 import npumat
+from npumat._lowering.precision import HalfOverflowError
 from npumat.torch import _journal as journal
 from npumat.torch import _products as products
 from npumat.torch._attention import scaled_dot_product_attention
 from npumat.torch._convolution import convolution
 from npumat.torch._einsum import einsum
-from npumat.torch._layers import CONVOLUTIONS, is_ordinary
+from npumat.torch._layers import CONVOLUTIONS, is_ordinary, is_torchs_own
 from npumat.torch._routing import LeftInTorch, running, state_of
-from npumat.torch._runtime import Inference, uncompiled
+from npumat.torch._runtime import Inference, is_differentiated, uncompiled
 
 _HANDLERS: dict[Any, Callable[..., torch.Tensor]] = {
     functional.linear: products.linear,
     functional.scaled_dot_product_attention: scaled_dot_product_attention,
     torch.einsum: einsum,
+    getattr(torch, "_grouped_mm", None): products.grouped_mm,  # from torch 2.8 on
     torch.linalg.matmul: products.matmul,
     torch.Tensor.__matmul__: products.matmul,
     **{getattr(torch, f"conv{n}d"): partial(convolution, dimensions=n) for n in (1, 2, 3)},
@@ -47,20 +49,16 @@ _FUSED = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncode
 _WITH_PRODUCTS = nn.Linear, *CONVOLUTIONS, *_FUSED
 
 
-def is_torchs_own(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.") and "forward" not in vars(module)
+def is_intercepted(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), Forward)
 
 
 def intercept(module: nn.Module) -> None:
     """Each module is wrapped, since any may be called alone, as an encoder is in generation."""
+    compiled = isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
     multiplies = isinstance(module, _WITH_PRODUCTS) or not is_torchs_own(module)
-    own = vars(module).get("forward")
-    if (
-        multiplies
-        and not isinstance(own, Forward)
-        and not isinstance(module, torch.jit.ScriptModule)
-    ):
-        vars(module)["forward"] = Forward(module, own)
+    if multiplies and not compiled and not is_intercepted(module):
+        vars(module)["forward"] = Forward(module, vars(module).get("forward"))
 
 
 class Forward:
@@ -81,20 +79,18 @@ class Forward:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (_run if running.modules else _run_in_mode)(self, args, kwargs)
+        return _run(self, args, kwargs)
 
 
 @uncompiled
-def _run_in_mode(forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-    with _Products():
-        return _run(forward, args, kwargs)
-
-
 def _run(forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
     outer = running.modules
     try:
         running.modules = (forward.__self__, *outer)
-        return forward.__wrapped__(*args, **kwargs)
+        if outer:
+            return forward.__wrapped__(*args, **kwargs)
+        with _Products():
+            return forward.__wrapped__(*args, **kwargs)
     finally:
         running.modules = outer
 
@@ -104,21 +100,26 @@ class _Products(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in _HANDLERS:
-            if func is _MULTI_HEAD_ATTENTION:
-                with self:
-                    return _multi_head_attention(*args, **_unpacked(args[5], kwargs))
-            return func(*args, **kwargs)
-        try:
-            return _offloaded(_HANDLERS[func], args, kwargs)
-        except (LeftInTorch, npumat.UnsupportedError) as error:
-            reason = str(error).partition("\n")[0]
-        if not (recording := journal.current()):
-            return func(*args, **kwargs)
-        recording.add_torch()
-        result = func(*args, **kwargs)
-        recording.add_torch(reason)
-        return result
+        if func in _HANDLERS:
+            return _product(func, args, kwargs)
+        if func is _MULTI_HEAD_ATTENTION:
+            with self:
+                return _multi_head_attention(*args, **_unpacked(args[5], kwargs))
+        return func(*args, **kwargs)
+
+
+@uncompiled
+def _product(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        return _offloaded(_HANDLERS[func], args, kwargs)
+    except (LeftInTorch, npumat.UnsupportedError, HalfOverflowError) as error:
+        reason = str(error).partition("\n")[0]
+    if not (recording := journal.current()):
+        return func(*args, **kwargs)
+    recording.add_torch()
+    result = func(*args, **kwargs)
+    recording.add_torch(reason)
+    return result
 
 
 def _unpacked(in_proj_weight: torch.Tensor | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -132,10 +133,13 @@ def _unpacked(in_proj_weight: torch.Tensor | None, options: dict[str, Any]) -> d
 
 def _offloaded(handler: Callable[..., torch.Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
     state_of(running.modules[0])  # which raises for a module that is skipped
-    if torch.jit.is_tracing() or torch._C._is_any_autocast_enabled():
-        raise LeftInTorch("tracing or autocast is on")
-    if "out" in kwargs or "out_dtype" in kwargs:
+    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        raise LeftInTorch("it is being traced or transformed")
+    if torch._C._is_any_autocast_enabled():
+        raise LeftInTorch("autocast is on")
+    if kwargs.get("out") is not None or kwargs.get("out_dtype") is not None:
         raise LeftInTorch("it is called with out= or out_dtype=")
+    kwargs = {name: value for name, value in kwargs.items() if value is not None}
     given = (*args, *kwargs.values())
     if handler is einsum and type(args[-1]) in (list, tuple):
         given = tuple(args[-1])
@@ -143,6 +147,6 @@ def _offloaded(handler: Callable[..., torch.Tensor], args: Any, kwargs: dict[str
     for x in tensors:
         if not (is_ordinary(x) and x.numel()):
             raise LeftInTorch("an operand is empty, or is no ordinary CPU tensor")
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+    if is_differentiated(tensors):
         return Inference.apply(lambda *_: handler(*args, **kwargs), *tensors)
     return handler(*args, **kwargs)

@@ -25,15 +25,26 @@ def is_ordinary(x: torch.Tensor) -> bool:
     return type(x) in _ORDINARY and x.is_cpu and x.layout == torch.strided and not x.is_nested
 
 
+def is_torchs_own(module: nn.Module) -> bool:
+    kind = nn.utils.parametrize.type_before_parametrizations(module)
+    return kind.__module__.startswith("torch.nn.") and "forward" not in vars(module)
+
+
+def matrices(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its own parameters that a product may take."""
+    named = module.named_parameters(recurse=False)
+    return {name: x for name, x in named if is_ordinary(x) and x.ndim > 1}
+
+
 def groups_repay(weight: torch.Tensor, groups: int) -> bool:
     n, k = len(weight) // groups, math.prod(weight.shape[1:])
     return groups == 1 or (k >= _GROUP_K and n >= _GROUP_N)
 
 
-def attachment(module: nn.Module) -> str | None:
-    """What another module in its place would lose, in words."""
+def attachment(module: nn.Module, hooks: str | tuple[str, ...] = HOOKS) -> str | None:
+    """What another module in its place would lose, in words. `hooks` names the tables to check."""
     for name, value in vars(module).items():
-        if name.endswith(HOOKS) and set(value.values()) - {save_values, prepare_again}:
+        if name.endswith(hooks) and set(value.values()) - {save_values, prepare_again}:
             return "has hooks"
         if callable(value) and callable(getattr(type(module), name, None)):
             return f"has its own {name}"

@@ -11,9 +11,9 @@ import npumat
 from npumat._devices.names import DeviceLike
 from npumat.torch._layers import HOOKS, attachment, follow_state_dict
 from npumat.torch._layout import NK
-from npumat.torch._runtime import Inference, uncompiled
+from npumat.torch._runtime import Inference, is_differentiated, uncompiled
 from npumat.torch._target import Target
-from npumat.torch._weights import STATE, Product, Use, Weights
+from npumat.torch._weights import Product, Use, Weights, set_state, weights_of
 
 
 class Linear(torch.nn.Module):  # type: ignore[misc]
@@ -27,7 +27,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
     def __init__(
         self, linear: torch.nn.Linear, *, device: DeviceLike = None, compute: str | None = None
     ) -> None:
-        if reason := attachment(linear):
+        if reason := attachment(linear, ("_forward_hooks", "_forward_pre_hooks")):
             raise ValueError(f'linear {reason}; offload(linear, layers="all") keeps that working')
         self._take_over(linear, Weights(Target(device, compute)))
         self._product()
@@ -45,7 +45,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             if not name.endswith(HOOKS) and name not in ("forward", "_compiled_call_impl"):
                 self.__dict__[name] = copy(value) if name in own else value
         self.weight, self.bias = linear.weight, linear.bias
-        self.__dict__[STATE] = weights
+        set_state(self, weights)
         follow_state_dict(self)
 
     @property
@@ -54,7 +54,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
 
     @prepared.setter
     def prepared(self, prepared: npumat.Prepared) -> None:
-        self.__dict__[STATE].adopt(self._use(), prepared)
+        self._weights().adopt(self._use(), prepared)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return _forward(self, input)
@@ -62,12 +62,21 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features} on {self.prepared.device}"
 
+    def _weights(self) -> Weights:
+        weights = weights_of(self)
+        assert weights
+        return weights
+
     def _use(self) -> Use:
         weight = self.weight
         return Use("weight", weight, weight, NK, self.bias)
 
     def _product(self) -> Product:
-        product: Product = self.__dict__[STATE].product(self, self._use())
+        weights, weight = self._weights(), getattr(self, "weight", None)
+        removed = weight is None or not (weight.is_cpu and weight.numel())  # by hand, for memory
+        product = weights.latest("weight") if removed else None
+        product = product or weights.product(self, self._use())
+        assert product
         return product
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
@@ -79,13 +88,13 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         if prepared is not None:  # a pickle of format 1
             made = prepared.__getstate__()
             with npumat.defaults(device=None, compute=None):
-                self.__dict__[STATE] = Weights(Target(made["device"], made["compute"]))
+                set_state(self, Weights(Target(made["device"], made["compute"])))
             self.prepared = prepared
             follow_state_dict(self)
 
 
 @uncompiled
 def _forward(layer: Linear, x: torch.Tensor) -> torch.Tensor:
-    if x.requires_grad or torch.jit.is_tracing():  # a trace would take the result for a constant
+    if is_differentiated([x]) or torch.jit.is_tracing():  # or its result would be a constant
         return Inference.apply(layer._multiply, x)
     return layer._multiply(x)

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import torch
 from torch import nn
-from torch.hub import tqdm
 
 from npumat._arrays import expect
 from npumat._devices.names import DeviceLike
 from npumat.torch._freed import Freed
-from npumat.torch._interception import intercept, is_torchs_own
-from npumat.torch._layers import follow_state_dict, is_ordinary, known_uses, obstacle
+from npumat.torch._interception import intercept, is_intercepted
+from npumat.torch._layers import follow_state_dict, matrices, obstacle
 from npumat.torch._linear import Linear
-from npumat.torch._runtime import type_name
+from npumat.torch._preparing import prepare
 from npumat.torch._target import Target
-from npumat.torch._weights import STATE, Use, Weights, weights_of
-
-#: Preparing this many bytes of weights takes long enough for a progress bar.
-_LARGE_BYTES = 2**25
+from npumat.torch._weights import Weights, set_state, weights_of
 
 
 def offload(
@@ -46,33 +40,25 @@ def offload(
         raise ValueError(f'layers must be "linear" or "all", not {layers!r}')
     expect(keep_weights, bool, "keep_weights")
     target, modules = Target(device, compute), dict(model.named_modules(remove_duplicate=False))
-    skipped = _skipped(modules, skip)
-    replaced = {}
-    if layers == "linear":
-        replaced = {name: x for name, x in modules.items() if name not in skipped and _is_plain(x)}
-    alone = {modules[name] for name in skipped}
-    chosen = [x for x in modules.values() if x not in alone and (layers == "all" or weights_of(x))]
-    plan = {module: Weights(target) for module in (*chosen, *replaced.values())}
-    try:
-        _prepare(plan, target)
-    except BaseException:
-        for weights in plan.values():
-            weights.close()
-        raise
+    reasons = _skipped(modules, skip)
+    left = {modules[name]: reason for name, reason in reasons.items()}
+    others = {name: module for name, module in modules.items() if name not in reasons}
+    # A Linear takes the places of the first. The second stay, and are or become offloaded.
+    replaced = {name: x for name, x in others.items() if layers == "linear" and _is_plain(x)}
+    kept = [x for x in others.values() if x not in left and (layers == "all" or _is_offloaded(x))]
+    weights = prepare(model, [*kept, *replaced.values()], target)
 
-    tied = _tied(modules.values(), alone)
-    made = {x: Linear._replacing(x, plan.pop(x)) for x in dict.fromkeys(replaced.values())}
-    for module in alone:
-        vars(module).setdefault(STATE, None)
-    for module, weights in plan.items():
-        vars(module)[STATE] = weights
-        if _matrices(module):
-            follow_state_dict(module)
-    for module in (*plan, *alone) if layers == "all" else ():
+    pinned = None if keep_weights else _needed_in_torch(set(modules.values()), left)
+    for module, reason in left.items():
+        set_state(module, weights_of(module) or reason)
+    for module in dict.fromkeys(kept):
+        _install(module, weights[module], pinned)
+    for module in (*kept, *left) if layers == "all" else ():
         if not isinstance(module, Linear):
             intercept(module)
-    for module in (*plan, *made.values()):
-        _free(module, keep_weights, tied)
+    made = {x: Linear._replacing(x, weights[x]) for x in dict.fromkeys(replaced.values())}
+    for module, layer in made.items():
+        _install(layer, weights[module], pinned)
     for name, module in replaced.items():
         _replace(modules, name, made[module])
     return made.get(model, model)
@@ -83,83 +69,46 @@ def check_model(model: nn.Module) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def _skipped(modules: dict[str, nn.Module], skip: Collection[str]) -> set[str]:
-    """The names in `skip` and of parametrisations, which compute weights, and all inside them."""
-    names = {skip} if isinstance(skip, str) else set(skip)
-    if unknown := sorted(names - set(modules)):
+def _skipped(modules: dict[str, nn.Module], skip: Collection[str]) -> dict[str, str]:
+    """The names of the modules to leave as they are, each with the reason."""
+    reasons = dict.fromkeys([skip] if isinstance(skip, str) else skip, "skip= names it")
+    if unknown := sorted(reasons.keys() - modules.keys()):
         raise ValueError(f"skip names no module of the model: {', '.join(unknown)}")
     for name, module in modules.items():  # a parent comes before its children
-        inside = "." in name and name.rpartition(".")[0] in names
-        if inside or isinstance(module, nn.utils.parametrize.ParametrizationList):
-            names.add(name)
-    return names
+        if name and (parent := name.rpartition(".")[0]) in reasons:
+            reasons[name] = reasons[parent]
+        elif isinstance(module, nn.utils.parametrize.ParametrizationList):
+            reasons[name] = "it computes a weight"
+        elif isinstance(module, torch.jit.ScriptModule):
+            reasons[name] = "it is TorchScript"
+    return reasons
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    return weights_of(module) is not None or is_intercepted(module)
 
 
 def _is_plain(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and not weights_of(module) and not obstacle(module)
+    return type(module) is nn.Linear and not _is_offloaded(module) and not obstacle(module)
 
 
-def _matrices(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Its own parameters that a product may take."""
-    named = module.named_parameters(recurse=False)
-    return {name: x for name, x in named if is_ordinary(x) and x.ndim > 1}
-
-
-def _prepare(plan: dict[nn.Module, Weights], target: Target) -> None:
-    uses = [(module, use) for module in plan for use in known_uses(module)]
-    uses.sort(key=lambda pair: -pair[1].weight.nbytes)  # the rest share its scratch, and fill gaps
-    types = {use.weight.dtype for _, use in uses}
-    if not uses:  # products may yet come from classes that are not known
-        weights = (x for module in plan for x in _matrices(module).values())
-        types = {x.dtype for x in weights if x.is_floating_point()}
-        for dtype in types:
-            target.check(dtype)
-    large = sum(use.weight.nbytes for _, use in uses) >= _LARGE_BYTES
-    for module, use in (
-        _with_progress(uses) if large and sys.stderr and sys.stderr.isatty() else uses
-    ):
-        plan[module].product(module, use)
-    if not uses and not any(map(_may_multiply, plan)):
-        message = "offload moved nothing; npumat.torch.report(model, inputs) gives the reasons"
-        warnings.warn(message, stacklevel=3)
-    for name in sorted({"float32", "bfloat16"} & set(map(type_name, types))):
-        if not target.compute and (passed := target.passed_by(name)):
-            warnings.warn(
-                f"offload passed {', '.join(map(str, passed))} by, which cannot multiply {name}; "
-                'compute="float16" or compute="fast" lets it',
-                stacklevel=3,
-            )
-
-
-def _with_progress(uses: list[tuple[nn.Module, Use]]) -> Iterator[tuple[nn.Module, Use]]:
-    style = {"desc": "Preparing weights", "unit": "B", "unit_scale": True, "leave": False}
-    with tqdm(total=sum(use.weight.nbytes for _, use in uses), **style) as bar:
-        for module, use in uses:
-            yield module, use
-            bar.update(use.weight.nbytes)
-
-
-def _may_multiply(module: nn.Module) -> bool:
-    """Whether it may ask for products that `known_uses` does not list."""
-    computed = isinstance(module, (nn.Linear, nn.modules.conv._ConvNd)) and not _matrices(module)
-    return computed or not is_torchs_own(module)
-
-
-def _tied(modules: Collection[nn.Module], alone: set[nn.Module]) -> set[int]:
-    """The ids of the parameters that have several users, or one that needs them in torch."""
-    users = Counter(id(x) for module in set(modules) for x in module._parameters.values())
-    tables = (x for x in modules if x in alone or isinstance(x, (nn.Embedding, nn.EmbeddingBag)))
-    needed = {id(x) for module in tables for x in module._parameters.values()}
+def _needed_in_torch(modules: set[nn.Module], left: Collection[nn.Module]) -> set[int]:
+    """The ids of the parameters that several modules share, or that serve no product of ours."""
+    users = Counter(id(x) for module in modules for x in module._parameters.values())
+    needy = (x for x in modules if x in left or isinstance(x, (nn.Embedding, nn.EmbeddingBag)))
+    needed = {id(x) for module in needy for x in module._parameters.values()}
     return needed | {key for key, count in users.items() if count > 1}
 
 
-def _free(module: nn.Module, keep_weights: bool, tied: set[int]) -> None:
-    """Frees what is prepared already. The rest follows as it is prepared."""
-    weights = vars(module)[STATE]
+def _install(module: nn.Module, weights: Weights, pinned: set[int] | None) -> None:
+    """Frees each parameter, now or once it is prepared, unless `pinned` is None or has it."""
+    set_state(module, weights)
+    if matrices(module):
+        follow_state_dict(module)
     weights.freeable = [
         name
-        for name, x in _matrices(module).items()
-        if isinstance(x, Freed) or not (keep_weights or id(x) in tied)
+        for name, x in matrices(module).items()
+        if isinstance(x, Freed) or (pinned is not None and id(x) not in pinned)
     ]
     for name in weights.freeable:
         weights.free(module, name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -61,6 +62,21 @@ def baddbmm(
     _require_stacks(batch1, batch2, 3)
     require_floats(input, batch1, batch2)
     return _scaled_sum(input, batch1, batch2, beta, alpha)
+
+
+def grouped_mm(
+    input: torch.Tensor, mat2: torch.Tensor, offs: torch.Tensor | None = None, bias: Any = None
+) -> torch.Tensor:
+    """Rows [M, K], sorted by expert, by experts [E, K, N]. `offs` has where each one's rows end."""
+    require_floats(input, mat2)
+    require((input.ndim, mat2.ndim) == (2, 3) and input.shape[1] == mat2.shape[1] and bias is None)
+    ends = offs.tolist() if offs is not None and offs.shape == mat2.shape[:1] else []
+    require(bool(ends) and [0, *ends, len(input)] == sorted([0, *ends, len(input)]))
+    out = input.new_zeros(len(input), mat2.shape[2])
+    for expert, (start, end) in enumerate(pairwise([0, *ends])):
+        if start < end:
+            out[start:end] = by_weight(mat2[expert], KN)(input[start:end])
+    return out
 
 
 def broadcasts(*shapes: tuple[int, ...]) -> bool:

@@ -15,8 +15,7 @@ from torch import nn
 from npumat.torch._journal import TORCH, Journal, current, keeping
 from npumat.torch._layers import obstacle
 from npumat.torch._offload import check_model
-from npumat.torch._routing import SKIPPED
-from npumat.torch._weights import is_skipped, weights_of
+from npumat.torch._weights import weights_of, why_skipped
 
 
 class Row(NamedTuple):
@@ -69,6 +68,15 @@ class Report:
         return "\n".join([*(line.format(*cells) for cells in table), summary])
 
 
+class _NoTracker:
+    """The counter's own tracker of modules hooks all models, and fails on views of parameters."""
+
+    parents = ("Global",)
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_: object) -> None: ...
+
+
 def report(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """Run `model(*args, **kwargs)` once, without gradients, and tell where its products ran."""
     from torch.utils.flop_counter import FlopCounterMode  # which is slow to import
@@ -76,6 +84,7 @@ def report(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     check_model(model)
     model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
     counter = FlopCounterMode(display=False, custom_mapping=_uncounted())
+    counter.mod_tracker = _NoTracker()
     journal = Journal(model, lambda: counter.get_total_flops() // 2)
     names = {module: name for name, module in model.named_modules()}
     with ExitStack() as hooks:
@@ -115,8 +124,8 @@ def _leave(journal: Journal, module: nn.Module, *_: Any) -> None:
 
 def _reason(module: nn.Module, offloaded: bool) -> str:
     """For products that npumat was never asked for."""
-    if is_skipped(module):
-        return SKIPPED
+    if reason := why_skipped(module):
+        return reason
     if weights_of(module):
         return "npumat has no product for this operation"
     if type(module) is nn.Linear:
@@ -126,7 +135,7 @@ def _reason(module: nn.Module, offloaded: bool) -> str:
 
 
 def _uncounted() -> dict[Any, Any]:
-    """Formulas for the CPU's fused operators, which the counter lacks. They get shapes."""
+    """Formulas for the CPU's operators that the counter lacks. They get shapes."""
 
     def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
         return int(2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
@@ -134,9 +143,19 @@ def _uncounted() -> dict[Any, Any]:
     def recurrent(x: Any, input_weight: Any, hidden_weight: Any, *_: Any, **__: Any) -> int:
         return int(2 * math.prod(x[:-1]) * (math.prod(input_weight) + math.prod(hidden_weight)))
 
+    def experts(rows: Any, weights: Any, *_: Any, **__: Any) -> int:
+        return int(2 * math.prod(rows) * weights[-1])
+
+    def bilinear(x: Any, weight: Any, *_: Any, **__: Any) -> int:
+        return int(2 * math.prod(x[:-1]) * math.prod(weight))
+
     formulas = {
         "_scaled_dot_product_flash_attention_for_cpu": attention,
         "mkldnn_rnn_layer": recurrent,
+        "_grouped_mm": experts,
+        "_trilinear": bilinear,
+        "mv": lambda matrix, *_, **__: 2 * math.prod(matrix),
+        "addmv": lambda _vector, matrix, *_, **__: 2 * math.prod(matrix),
     }
     operators = torch.ops.aten
     return {getattr(operators, x): count for x, count in formulas.items() if hasattr(operators, x)}

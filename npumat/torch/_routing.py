@@ -13,9 +13,8 @@ from torch import nn
 from npumat.torch._freed import Freed, dense
 from npumat.torch._layout import Layout
 from npumat.torch._target import Target
-from npumat.torch._weights import Use, Weights, is_skipped, weights_of
+from npumat.torch._weights import Use, Weights, weights_of, why_skipped
 
-SKIPPED = "skip= names it, or it computes a weight"
 _FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float64
 #: A shorter K is no work for a matrix unit, and is often that of positions, which need float32.
 _LEAST_K = 4
@@ -47,12 +46,14 @@ def require_floats(*tensors: torch.Tensor | None) -> None:
 def state_of(module: nn.Module) -> Weights:
     if weights := weights_of(module):
         return weights
-    raise LeftInTorch(SKIPPED if is_skipped(module) else "it joined the model after offload")
+    raise LeftInTorch(why_skipped(module) or "it joined the model after offload")
 
 
 def is_parameter(x: torch.Tensor) -> bool:
     """Or a view of one."""
-    return type(x) in (nn.Parameter, Freed) or type(x._base) is nn.Parameter
+    if type(x) is Freed:
+        return x.contents.is_parameter
+    return type(x) is nn.Parameter or type(x._base) is nn.Parameter
 
 
 def by_weight(
@@ -78,7 +79,7 @@ def by_weight(
 
 def for_activations(a: torch.Tensor, b: torch.Tensor) -> Target:
     """Where `a @ b` runs if neither is a weight."""
-    target = state_of(running.modules[0]).target.for_activations()
+    target = state_of(running.modules[0]).target.for_activations
     count, (k, n) = math.prod(b.shape[:-2]), b.shape[-2:]
     if target.prefers_cpu(a.dtype, count, max(a.numel() // k // count, 1), k, n):
         raise LeftInTorch("the CPU should be quicker")

@@ -45,6 +45,11 @@ class Inference(torch.autograd.Function):  # type: ignore[misc]
         raise RuntimeError("an offloaded layer is for inference, and has no gradient")
 
 
+def is_differentiated(tensors: list[torch.Tensor]) -> bool:
+    backward = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return bool(backward or torch.autograd.forward_ad._current_level >= 0)
+
+
 def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
     """As `torch.compiler.disable`, without the seconds that importing the compiler takes."""
     disabled = torch._disable_dynamo(function)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from contextvars import Context
-from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -24,16 +23,20 @@ _PROBE_SHAPE = (32, 32)
 
 
 class Target:
-    """It keeps the `npumat.defaults` of its making, and ignores those of later calls."""
+    """It keeps the `npumat.defaults` of its making. Its calls run in a new Context, without any."""
 
     def __init__(self, device: DeviceLike, compute: Any) -> None:
         parse(device)
         self.device = as_given(default_device.get() if device is None else device)
         self.compute = compute_name(default_compute.get() if compute is None else compute)
-        self._answers: dict[Any, Any] = {}
+        self._gives_float16: dict[torch.dtype, bool] = {}
+        self._prefers_cpu: dict[tuple[Any, ...], bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_answers": {}}  # another machine may have other devices
+        return {"device": self.device, "compute": self.compute}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Context().run(Target.__init__, self, state["device"], state["compute"])
 
     def __deepcopy__(self, _memo: Any) -> Target:
         return self  # a copy of a Device would be a second one, opened anew
@@ -58,35 +61,31 @@ class Target:
 
     def gives_float16(self, dtype: torch.dtype) -> bool:
         """Whether the device has only float16 results, to which it can add no bias."""
-        if dtype not in self._answers:
-            first = self._first_with(dtype, "float16")
-            self._answers[dtype] = first is not None and first != self._first_with(dtype, None)
-        return bool(self._answers[dtype])
+        if dtype not in self._gives_float16:
+            first = self._first_with(dtype, "float16") if dtype.is_floating_point else None
+            self._gives_float16[dtype] = bool(first) and first != self._first_with(dtype, None)
+        return self._gives_float16[dtype]
 
+    @cached_property
     def is_cpu(self) -> bool:
-        if "cpu" not in self._answers:
-            self._answers["cpu"] = self._present()[:1] == [["emu"]]
-        return bool(self._answers["cpu"])
+        return self._present()[:1] == [["emu"]]
 
+    @cached_property
     def for_activations(self) -> Target:
         """For products without a weight, which do not repay int8; the CPU need not round at all."""
-        if "activations" not in self._answers:
-            other = copy(self)
-            other.compute = None if self.compute is None or self.is_cpu() else "float16"
-            self._answers["activations"] = other
-        target: Target = self._answers["activations"]
-        return target
+        compute = None if self.compute is None or self.is_cpu else "float16"
+        return Context().run(Target, self.device, compute)
 
     def prefers_cpu(self, dtype: torch.dtype, count: int, m: int, k: int, n: int) -> bool:
         """Whether `device="a|emu"` gives emu a batch of unprepared products of about that size."""
         key = dtype, count.bit_length(), m.bit_length(), k.bit_length(), n.bit_length()
-        if key not in self._answers:
+        if key not in self._prefers_cpu:
             rivals = next(iter(self._present()), [])
             a, b = _zeros((count, m, k), dtype), _zeros((count, k, n), dtype)
-            self._answers[key] = (
+            self._prefers_cpu[key] = (
                 len(rivals) > 1 and self._product(npumat.explain, dtype, a, b).device == "emu"
             )
-        return bool(self._answers[key])
+        return self._prefers_cpu[key]
 
     def passed_by(self, name: str) -> list[npumat.Device]:
         """The devices that lack that type, and would be tried for a product of it."""
@@ -115,7 +114,6 @@ class Target:
         return self._call(function, *operands, device=self.device, out_dtype=out_dtype, **options)
 
     def _call(self, function: Any, *operands: Any, **options: Any) -> Any:
-        # An empty context has no `npumat.defaults`.
         call = partial(function, *operands, compute=self.compute, **options)
         return Context().run(on_torch_threads, call)
 

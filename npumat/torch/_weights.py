@@ -6,17 +6,22 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 import npumat
+from npumat._arrays import as_array
+from npumat._dtypes import Array
 from npumat.torch import _journal as journal
 from npumat.torch._freed import Contents, Freed, dense
 from npumat.torch._layout import Geometry, Layout, geometry
 from npumat.torch._runtime import as_tensor, on_torch_threads
 from npumat.torch._target import Target
 
-#: The attribute of a module that holds its Weights, or None if `skip` named it.
-STATE = "_npumat"
+#: The attribute of a module that holds its Weights, or else the reason why it was skipped.
+_STATE = "_npumat"
+#: How many elements of a parameter are watched.
+_SAMPLES = 61
 #: The views of a parameter that are prepared have at most this many times its size.
 _MOST_COPIES = 2
 
@@ -33,22 +38,36 @@ class Use(NamedTuple):
 
 
 class _Stamp:
-    """Tells whether a tensor has changed. It holds the memory, so no other gets the address."""
+    """Tells whether a tensor has changed.
 
-    __slots__ = ("_held", "_mark")
+    torch counts no change that is made through `.data`, by a fused optimiser, or to a tensor of
+    inference mode. So it also watches a few elements. It holds their memory, which keeps any other
+    tensor from getting the same address.
+    """
+
+    __slots__ = ("_mark", "_samples", "_seen")
 
     def __init__(self, x: torch.Tensor | None) -> None:
-        self._held = x if x is None or isinstance(x, Freed) else x.detach()
-        self._mark = _mark(x)
+        self._mark, self._samples = _mark(x), _samples(x)
+        self._seen = self._samples.tobytes()
 
     def fits(self, x: torch.Tensor | None) -> bool:
-        return bool(self._mark == _mark(x))
+        return self._mark == _mark(x) and self._seen == self._samples.tobytes()
 
 
-def _mark(x: torch.Tensor | None) -> Any:
+def _mark(x: torch.Tensor | None) -> tuple[Any, ...]:
     if isinstance(x, Freed):
         return x.contents, x.contents.version
-    return x is not None and (x.data_ptr(), x.dtype, x.is_inference() or x._version)
+    return () if x is None else (x.data_ptr(), x.dtype, None if x.is_inference() else x._version)
+
+
+def _samples(x: torch.Tensor | None) -> Array:
+    """A view of elements that lie evenly over its memory."""
+    if x is None or isinstance(x, Freed) or not x.numel():
+        return np.empty(0)
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    step = max(last // _SAMPLES, 1)
+    return as_array(x.detach().as_strided([last // step + 1], [step]), "a parameter")
 
 
 class Product:
@@ -89,7 +108,8 @@ class Weights:
         products = self._products(name, parameter)
         product = products.get(key := _key(use))
         if product is None or not product.bias_stamp.fits(bias):
-            if product is None and _size([*products, key]) > _MOST_COPIES * parameter.numel():
+            views = [place for place, _, _ in {*products, key}]
+            if _size(views) > _MOST_COPIES * parameter.numel():
                 return None
             adds_bias = bias is not None and not self.target.gives_float16(weight.dtype)
             b = layout.matrix(dense(weight).detach())
@@ -102,6 +122,12 @@ class Weights:
     def adopt(self, use: Use, prepared: npumat.Prepared) -> None:
         """Takes one that was prepared elsewhere, with its bias."""
         self._products(use.name, use.parameter)[_key(use)] = Product(prepared, use, True)
+
+    def latest(self, name: str) -> Product | None:
+        """For a parameter that its owner has emptied or removed. Its memory is let go."""
+        if held := self._held.get(name):
+            self._held[name] = _Held(_Stamp(None), held.products)
+        return next(reversed(held.products.values()), None) if held else None
 
     def forget(self, name: str) -> None:
         self._held.pop(name, None)
@@ -116,7 +142,7 @@ class Weights:
         parameter = module._parameters[name]
         products = self._products(name, parameter)
         parts = [(place, layout, x.prepared) for (place, layout, _), x in [*products.items()]]
-        if _size(parts) < parameter.numel() or not _covers([x[0] for x in parts], parameter):
+        if not _covers([place for place, _, _ in parts], parameter):
             return
         rounded = self.target.rounds(parameter.dtype)
         if isinstance(parameter, Freed):
@@ -134,13 +160,18 @@ class Weights:
         return held.products
 
 
+def set_state(module: torch.nn.Module, state: Weights | str) -> None:
+    vars(module)[_STATE] = state  # not setattr, which a compiled module passes on
+
+
 def weights_of(module: torch.nn.Module) -> Weights | None:
-    weights: Weights | None = vars(module).get(STATE)
-    return weights
+    state = vars(module).get(_STATE)
+    return state if isinstance(state, Weights) else None
 
 
-def is_skipped(module: torch.nn.Module) -> bool:
-    return vars(module).get(STATE, ...) is None
+def why_skipped(module: torch.nn.Module) -> str | None:
+    state = vars(module).get(_STATE)
+    return state if isinstance(state, str) else None
 
 
 def _key(use: Use) -> tuple[Geometry, Layout, Any]:
@@ -148,15 +179,14 @@ def _key(use: Use) -> tuple[Geometry, Layout, Any]:
     return geometry(use.weight, use.parameter), use.layout, bias
 
 
-def _size(views: list[Any]) -> int:
-    """The elements of tuples that each begin with a Geometry."""
-    return sum(math.prod(shape) for (shape, _, _), *_ in views)
+def _size(views: list[Geometry]) -> int:
+    return sum(math.prod(shape) for shape, _, _ in views)
 
 
 def _covers(views: list[Geometry], parameter: torch.Tensor) -> bool:
     """Whether every element is in one of the views, and the parameter has no gaps."""
     seen = torch.zeros_like(parameter, dtype=torch.bool, device="meta")
-    if seen.stride() != parameter.stride():
+    if _size(views) < seen.numel() or seen.stride() != parameter.stride():
         return False
     seen = torch.zeros_like(seen, device="cpu")
     for view in views:

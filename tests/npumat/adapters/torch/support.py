@@ -25,7 +25,7 @@ class Call(nn.Module):
             self.register_parameter(name, nn.Parameter(weight))
 
     def forward(self, *inputs):
-        return self.function(*inputs, **dict(self.named_parameters()))
+        return self.function(*inputs, **dict(self.named_parameters(recurse=False)))
 
 
 def network():

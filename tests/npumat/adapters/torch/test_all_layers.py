@@ -61,6 +61,7 @@ def test_products(name, keep):
         (lambda x: torch.tensordot(x, x, 1), "no product for this"),
         (lambda x: torch.conv1d(x, x[:, None, :3], groups=8), "groups are too small"),
         (lambda x: x.double() @ x.double(), "cannot multiply float64"),
+        (torch.vmap(lambda x: x.expand(4, 8) @ x[:, None]), "transformed"),
         (torch.autocast("cpu")(lambda x: x @ x), "autocast"),
     ],
 )
@@ -196,6 +197,40 @@ def test_skip_holds_for_a_layer_whose_parent_reads_its_weight():
     offload(model, device=EXACT, layers="all", skip=["self_attn.out_proj", "linear2"])
     left = [(row.layer, row.multiply_adds) for row in report(model, x).rows if row.reason]
     assert left == [("self_attn", 4 * 8 * 8), ("linear2", 4 * 8 * 8)]
+
+
+def test_a_layer_that_was_skipped_can_follow_later():
+    layer = nn.utils.parametrizations.weight_norm(
+        Call(lambda x: x @ layer.weight, weight=randn(8, 20))
+    )
+    model, x = nn.Sequential(layer, network()), randn(3, 8)
+    offload(model, **NPU, layers="all", skip=["0", "1.0"])
+    assert [row.reason for row in report(model, x).rows] == ["skip= names it"] * 2 + [None]
+    assert report(offload(model, **NPU), x).share == 1
+
+
+def test_values_too_large_for_float16_stay_in_torch():
+    x = randn(3, 20) * 1e6
+    model = assert_moves(nn.Linear(20, 4), x, **NPU, share=0)
+    assert "would turn into inf" in report(model, x).rows[0].reason
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_model_that_is_compiled_already(whole):
+    compiled, x = torch.compile(network(), backend="aot_eager"), randn(3, 20)
+    model = compiled if whole else Call(lambda x: model.inner(x))
+    if not whole:
+        model.inner = compiled
+    with torch.no_grad():
+        expected = model(x)
+        assert_close(offload(model, **NPU, layers="all")(x), expected, 2e-3)
+    assert report(model, x).share == 1
+
+
+def test_grouped_mm_with_an_expert_that_has_no_rows():
+    ends = torch.tensor([3, 3, 8], dtype=torch.int32)
+    model = Call(lambda x, w: functional.grouped_mm(x, w.mT, offs=ends), w=randn(3, 4, 16))
+    assert_moves(model, randn(8, 16), keep_weights=False)
 
 
 def test_views_of_a_weight_are_prepared_within_a_bound():

@@ -4,6 +4,7 @@ import gc
 
 import pytest
 
+import npumat as nm
 from tests.npumat.adapters.torch.support import (
     NPU,
     Call,
@@ -71,7 +72,7 @@ def test_rounded_weights_can_be_read_but_not_saved(compute):
     expected = model[0].weight.detach()
     offload(model, device="emu:rk3588", compute=compute, **FREE)
     assert_close(model[0].weight.T[2:].clone(), expected.T[2:], 5e-3)
-    offload(model.to("cpu"), device="emu", **FREE)
+    offload(model.to("cpu").half().float(), device="emu", **FREE)
     with pytest.raises(RuntimeError, match=r"^0\.weight cannot be saved.*before offload"):
         model.state_dict()
     model.load_state_dict(other := network().state_dict())
@@ -90,3 +91,14 @@ def test_a_freed_weight_serves_as_a_tensor():
         values.data = weight
     with pytest.raises(RuntimeError, match="cannot change its shape"):
         weight.t_()
+
+
+def test_a_weight_that_torch_keeps_reading_is_not_read_back_for_ever(monkeypatch):
+    def read(self, original=nm.Prepared.__getstate__):
+        reads.append(self)
+        return original(self)
+
+    layer, reads = offload(nn.Linear(8, 8), device="emu", keep_weights=False), []
+    monkeypatch.setattr(nm.Prepared, "__getstate__", read)
+    assert len({layer.weight.sum().item() for _ in range(20)}) == 1
+    assert len(reads) == 5

@@ -4,6 +4,7 @@ import copy
 import io
 import pickletools
 import sys
+import warnings
 
 import pytest
 
@@ -11,6 +12,7 @@ import emu
 import npumat as nm
 from tests.npumat.adapters.torch.support import (
     NPU,
+    Call,
     adapter,
     assert_close,
     network,
@@ -104,6 +106,8 @@ def test_a_linear_keeps_buffers_and_attributes_and_refuses_hooks():
     moved = offload(layer, device="emu")
     assert (type(moved), moved.tag) == (adapter.Linear, "head")
     assert list(moved.state_dict()) == ["weight", "bias", "steps"]
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(20, 3))
+    assert_close(adapter.Linear(normed, device="emu")(X), normed(X))
     layer.register_forward_hook(print)
     with pytest.raises(ValueError, match="linear has hooks"):
         adapter.Linear(layer)
@@ -124,6 +128,11 @@ def copy_in_place(model, other):
             ours[2:] = theirs[2:]
 
 
+def change_data(model, other):
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        ours.data.copy_(theirs)
+
+
 def set_data(model, other):
     for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
         ours.data = theirs.data
@@ -131,7 +140,7 @@ def set_data(model, other):
 
 @either
 @pytest.mark.parametrize("keep", [True, False])
-@pytest.mark.parametrize("change", [load, assign, copy_in_place, set_data])
+@pytest.mark.parametrize("change", [load, assign, copy_in_place, change_data, set_data])
 def test_new_weights_take_the_place_of_the_old(change, layers, keep):
     with nm.device("emu:rk3588", cores=[0]) as device:
         options = {"device": device, "compute": "float16", "keep_weights": keep}
@@ -143,11 +152,38 @@ def test_new_weights_take_the_place_of_the_old(change, layers, keep):
 
 
 @either
-def test_a_model_made_in_inference_mode_loads_new_weights(layers):
+@pytest.mark.parametrize("change", [load, copy_in_place])
+def test_a_model_made_in_inference_mode_follows_its_weights(layers, change):
     with torch.inference_mode():
         model, other = offload(network(), device="emu", layers=layers), network()
-        load(model, other)
+        change(model, other)
         assert_close(model(X), other(X))
+
+
+@pytest.mark.parametrize("weight", [None, torch.empty(0), torch.empty(3, 20, device="meta")])
+def test_a_linear_outlives_a_weight_that_is_removed_by_hand(weight):
+    layer = offload(nn.Linear(20, 3), device="emu")
+    expected, layer.weight = layer(X), None if weight is None else nn.Parameter(weight)
+    assert torch.equal(layer(X), expected)
+
+
+@either
+def test_complex_layers_and_torchscript_children(layers):
+    model, x = nn.Linear(4, 3, dtype=torch.complex64), torch.randn(2, 4, dtype=torch.complex64)
+    assert_close(offload(model, device="emu", layers=layers)(x), x @ model.weight.T + model.bias)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that TorchScript is deprecated
+        model = nn.Sequential(nn.Linear(20, 20), torch.jit.script(network()))
+    expected = model(X)
+    assert_close(offload(model, device="emu", layers=layers, keep_weights=False)(X), expected)
+
+
+@either
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_gradients_are_refused(layers):
+    model, autograd = offload(network(), device="emu", layers=layers), torch.autograd.forward_ad
+    with torch.no_grad(), autograd.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        model(autograd.make_dual(X, X))
 
 
 @either
@@ -255,6 +291,8 @@ def test_it_warns_when_float32_passes_an_npu_by(layers, device):
         (nn.Conv2d(3, 3, 3), {}),
         (nn.Linear(2, 2, device="meta"), {}),
         (network(), {"skip": ["0", "2"], "layers": "all"}),
+        (network(), {"skip": [""]}),
+        (Call(torch.mm, w=torch.ones(4, 4, device="meta")), {"layers": "all"}),
         (nn.Sequential(nn.LSTM(4, 4), nn.Conv1d(8, 8, 3, groups=8)), {"layers": "all"}),
     ],
 )

@@ -17,11 +17,13 @@ WHISPER |= {"begin_suppress_tokens": None, "init_std": 0.2}
 for side in ("encoder", "decoder"):
     WHISPER |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
 LLAMA = {"intermediate_size": 64, "num_key_value_heads": 1, "initializer_range": 0.2}
+EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 3}  # rounding could tip a choice of fewer
 #: The class, its config, and the shape of its input if that is not tokens.
 MODELS = {
     "whisper": ("WhisperForConditionalGeneration", TEXT | WHISPER, (2, 80, 40)),
     "gpt2": ("GPT2LMHeadModel", TEXT | SIZES | {"initializer_range": 0.2}, None),
     "llama": ("LlamaForCausalLM", TEXT | SIZES | LLAMA, None),
+    "mixtral": ("MixtralForCausalLM", TEXT | SIZES | LLAMA | EXPERTS, None),
     "vit": ("ViTForImageClassification", SIZES | {"image_size": 48}, (2, 3, 48, 48)),
     "resnet": (
         "ResNetForImageClassification",
@@ -58,6 +60,7 @@ def test_an_architecture_runs_on_the_npu(name, attention, keep):
     table = report(model, x, **more)
     assert sum(row.multiply_adds for row in table.rows) == total >= flops / 2
     assert table.shares["emu:rk3588"] >= 0.999
+    assert name != "mixtral" or "model.layers.0.mlp.experts" in str(table)
 
 
 @pytest.mark.model

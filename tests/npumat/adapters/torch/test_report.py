@@ -1,6 +1,6 @@
 import pytest
 
-from tests.npumat.adapters.torch.support import NPU, nn, offload, report, torch
+from tests.npumat.adapters.torch.support import NPU, Call, nn, offload, report, torch
 
 
 def test_the_table():
@@ -13,7 +13,7 @@ def test_the_table():
         f"1      emu:rk3588          4,096  {model[1].prepared.nbytes:,}  "
         'float16 x float16 -> float32; inputs rounded as compute="float16" allows',
         '2      torch               4,096  4,096  it has hooks, which only layers="all" keeps',
-        "3      torch               4,096  4,096  skip= names it, or it computes a weight",
+        "3      torch               4,096  4,096  skip= names it",
         "total: 13,056 multiply-adds, 31.37% offloaded: "
         "68.63% on torch, 31.37% on emu:rk3588 (emulated)",
     ]
@@ -25,6 +25,8 @@ def test_the_table():
     [
         (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 5 * 8 * (4 * 8 + 2 * 5 + 2 * 16)),
         (nn.LSTM(8, 3), 5 * 4 * 3 * (8 + 3)),
+        (Call(lambda x, w: torch.bilinear(x, x, w), w=torch.ones(3, 8, 8)), 5 * 3 * 8 * 8),
+        (Call(lambda x, w: x @ w, w=torch.ones(8)), 5 * 8),
         (nn.ReLU(), 0),
     ],
 )
@@ -39,3 +41,9 @@ def test_it_leaves_no_hook_behind_even_after_an_error():
     with pytest.raises(RuntimeError, match="shapes"):
         report(layer, torch.ones(2, 2))
     assert type(offload(layer, device="emu")) is not nn.Linear
+
+
+def test_a_view_of_a_parameter_may_be_a_layers_input():
+    model = Call(lambda w: model.layer(w.expand(2, -1)), w=torch.ones(1, 4))
+    model.layer = nn.Linear(4, 3).requires_grad_(False)
+    assert [row[:3] for row in report(model).rows] == [("layer", "torch", 24)]
