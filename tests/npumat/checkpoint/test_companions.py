@@ -1,6 +1,6 @@
 """Codes never pass for values, whoever wrote them, and plain tensors stay plain."""
 
-import time
+import cProfile
 
 import numpy as np
 import pytest
@@ -174,13 +174,15 @@ def test_names_in_a_refusal_are_escaped_and_short(tmp_path):
 
 
 @pytest.mark.parametrize(("codes", "scale"), [("e.{}.weight", "_scale"), ("e.w{}", "_scale_inv")])
-def test_opening_reads_no_data_and_takes_linear_time(codes, scale, tmp_path, monkeypatch):
-    def seconds(count):
+def test_opening_reads_no_data_and_makes_linearly_many_calls(codes, scale, tmp_path, monkeypatch):
+    def calls(count):
         names = [codes.format(index) for index in range(count)]
         write_model(tmp_path, dict.fromkeys(names, CODES) | {n + scale: SCALE for n in names}, FP8)
-        start = time.process_time()
-        assert len(nm.load(tmp_path)) == count
-        return time.process_time() - start
+        with cProfile.Profile() as profile:
+            assert len(nm.load(tmp_path)) == count
+        return sum(function.callcount for function in profile.getstats())
 
     monkeypatch.delattr(MappedFile, "view")
-    assert seconds(5000) < 30 * max(seconds(500), 0.01)
+    calls(1)  # the first load also imports
+    few = calls(200)
+    assert 5 * few < calls(2000) < 12 * few
