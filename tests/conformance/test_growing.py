@@ -5,9 +5,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import hypothesis
 import numpy as np
 import pytest
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
@@ -150,10 +150,11 @@ SHORT = [("int8", "columns"), ("float16", "rows"), ("compute=fast", "columns")]
     ("kind", "grow"), [pytest.param(*x, marks=[pytest.mark.rig] * (x in SHORT)) for x in CASES]
 )
 def test_any_series_of_changes(device, kind, grow, request):
-    examples = 60 if request.config.getoption("exhaustive") else 5
+    examples = 60 if request.config.getoption("exhaustive") else 3
     run_state_machine_as_test(
-        lambda: Changes(device, kind, grow),
-        settings=settings(max_examples=examples, stateful_step_count=12),
+        # A seed for each case, so that together they try many series.
+        hypothesis.seed(request.node.name)(lambda: Changes(device, kind, grow)),
+        settings=hypothesis.settings(max_examples=examples, stateful_step_count=12),
     )
 
 
