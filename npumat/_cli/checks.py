@@ -18,6 +18,8 @@ from npumat.testing import assert_product
 
 #: Ragged, one row, and large enough for several tiles on every device.
 SHAPES = ((1, 33, 7), (17, 192, 130), (70, 1056, 96))
+#: Those of AWQ and GPTQ. Vendors have kernels of their own for these, when there are few rows.
+GROUP_SIZES = (64, 128)
 _OPERATIONS = {
     "grouped": first_use.check_experts,
     "grouped backward": first_use.check_backward,
@@ -71,6 +73,10 @@ def _check_mode(guard: Guard, mode: Mode) -> Result:
             verdicts[shape] = first_use.check_product(guard, mode, *shape)
     if wrong := ["x".join(map(str, shape)) for shape, right in verdicts.items() if not right]:
         return {"status": "wrong", "detail": f"differs from NumPy at {', '.join(wrong)}"}
+    for size in GROUP_SIZES if mode.b == "affine_int4" and is_float(mode.a) else ():
+        with suppress(npumat.UnsupportedError):  # a device need not take every kind of group
+            if not _decodes_groups(guard, mode, size):
+                return {"status": "wrong", "detail": f"differs from NumPy in groups of {size}"}
     with suppress(npumat.UnsupportedError):  # a backend need not take batches
         if not first_use.check_batch(guard, mode):
             return {"status": "wrong", "detail": "differs from NumPy on a batch"}
@@ -104,6 +110,23 @@ def _check_mode(guard: Guard, mode: Mode) -> Result:
         "summation_error": round(float(np.max(abs(c - a @ b) / (abs(a) @ abs(b)))) * 2**24, 2),
     }
     return {"status": "pass", "measured": measured}
+
+
+def _decodes_groups(guard: Guard, mode: Mode, size: int) -> bool:
+    """Whether two rows times int4 groups come out exact, or within 2% for compute="fast"."""
+    k, n = 2 * size, 64
+    a, codes = first_use.pattern(2, k, 4, 1), first_use.pattern(k, n, 4, 2)
+    zero_points = first_use.pattern(2, n, 2, 3)
+    scales = (2.0 ** first_use.pattern(2, n, 1, 4)).astype(np.float16)
+    fast = "fast" in mode.strategies
+    if not fast:
+        # Each group has an outlier that meets a weight of zero. It spoils the sums only if the
+        # kernel rounds a group of activations to the scale of their largest.
+        a[:, ::size], codes[::size] = 1024, zero_points
+    b = npumat.AffineArray(codes, scales, zero_points, format="int4", axis=0, group_size=size)
+    c = first_use.multiply(guard, mode, _as_type(a, mode.a), b).astype(np.float64)
+    expected = _as_type(a @ b.dequantize(np.float64), mode.c).astype(np.float64)
+    return bool(np.linalg.norm(c - expected) <= (0.02 * np.linalg.norm(expected) if fast else 0))
 
 
 def _as_type(values: Any, type_name: str) -> Array:
