@@ -1,21 +1,20 @@
-"""Initialises Level Zero, and pairs the handles of each device with its record."""
+"""Finds the devices of Level Zero, and pairs the handles of each device with its record."""
 
 from __future__ import annotations
 
 import ctypes
 import os
-import threading
-import weakref
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from levelzero._capi import VARIABLE, check, find_loader, load, new_struct
+from levelzero._capi import VARIABLE, find_loader, load
 from levelzero._probe import diagnosis
+from levelzero._probe.drivers import add_hidden_drivers, list_drivers
 from levelzero._probe.queries import fetch, read_device, read_driver
 from levelzero._records import DeviceInfo, DriverInfo
 from npumat import DeviceError, UnavailableError
-from npumat._ffi.fork import NoFork, Origin
+from npumat._ffi.fork import NoFork
 from npumat._ffi.library import Library, SharedObject
 
 
@@ -25,12 +24,6 @@ class FoundDevice(NamedTuple):
     driver: Any
     device: Any
     record: DeviceInfo
-
-
-# The process that initialised each library, and a lock for the loader's own lists of drivers.
-_owners: weakref.WeakKeyDictionary[Library, tuple[Origin, threading.RLock]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def probe(lib: Library | None = None) -> tuple[DeviceInfo, ...]:
@@ -68,14 +61,19 @@ def _init_without_cffi(loader: SharedObject) -> int:
 def discover(lib: Library) -> list[FoundDevice]:
     """The devices of every driver that answers, in the order of their npumat names."""
     with NoFork():  # the loader holds a mutex while it starts its drivers
-        return _discover(lib)
+        found = _find_devices(lib)
+        if not any(each.record.kind == "gpu" for each in found) and add_hidden_drivers(lib):
+            found = _find_devices(lib)
+    if not found:
+        raise UnavailableError(diagnosis.explain(lib.path, "its drivers list none"))
+    return found
 
 
-def _discover(lib: Library) -> list[FoundDevice]:
+def _find_devices(lib: Library) -> list[FoundDevice]:
     found: list[FoundDevice] = []
     failures: list[DeviceError] = []
     seen: set[bytes] = set()
-    for driver in _drivers(lib):
+    for driver in list_drivers(lib):
         try:
             info, uuid = read_driver(lib, driver)
             if any(uuid) and uuid in seen:  # one driver under two handles
@@ -87,8 +85,6 @@ def _discover(lib: Library) -> list[FoundDevice]:
             failures.append(error)
     if failures and not any(each.record.kind == "gpu" for each in found):
         raise failures[0]
-    if not found:
-        raise UnavailableError(diagnosis.explain(lib.path, "its drivers list none"))
     found.sort(key=lambda each: (each.record.kind != "gpu", each.record.integrated))
     notes = tuple(f"another driver was left out: {error}" for error in failures)
     return [
@@ -115,37 +111,6 @@ def find_gpu(lib: Library, index: int) -> FoundDevice:
         what = "an Intel NPU" if record.kind == "npu" else f"of type {record.kind}"
         raise UnavailableError(f"{name} ({record.name}) is {what}, which cannot run GPU kernels")
     return devices[index]
-
-
-def _drivers(lib: Library) -> list[Any]:
-    """Both ways to initialise, merged: zeInitDrivers hides old drivers; zeInit is deprecated."""
-    origin, lock = _owners.setdefault(lib, (Origin(), threading.RLock()))
-    origin.check("Level Zero driver")
-    drivers: list[Any] = []
-    failures = []
-    with lock:
-        for way in (_init, _init_drivers) if hasattr(lib, "zeInitDrivers") else (_init,):
-            try:
-                drivers += way(lib)
-            except DeviceError as error:
-                failures.append(str(error))
-    if not drivers:
-        _owners.pop(lib, None)
-        finding = failures[0] if failures else "it lists no driver"
-        raise UnavailableError(diagnosis.explain(lib.path, finding))
-    return list(dict.fromkeys(drivers))
-
-
-def _init(lib: Library) -> list[Any]:
-    # The flags of the first call hold for the whole process, so exclude nothing.
-    check("zeInit", lib.zeInit(0))
-    return list(fetch(lib, "zeDriverGet", "ze_driver_handle_t"))
-
-
-def _init_drivers(lib: Library) -> list[Any]:
-    flags = lib.ZE_INIT_DRIVER_TYPE_FLAG_GPU | lib.ZE_INIT_DRIVER_TYPE_FLAG_NPU
-    wanted = new_struct("ze_init_driver_type_desc_t", "INIT_DRIVER_TYPE_DESC", flags=flags)
-    return list(fetch(lib, "zeInitDrivers", "ze_driver_handle_t", after=[wanted]))
 
 
 def _describe(lib: Library, driver: DriverInfo, device: Any) -> DeviceInfo:
