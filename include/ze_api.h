@@ -31,6 +31,7 @@
 #ifndef NPUMAT_CFFI
 #define ZE_DEVICE_COMPUTE_DOTPRODUCT_PROPERTIES_EXT_NAME "ZE_extension_device_compute_dotproduct_ext_properties"
 #define ZE_DEVICE_IP_VERSION_EXT_NAME "ZE_extension_device_ip_version"
+#define ZE_DEVICE_USABLEMEM_SIZE_PROPERTIES_EXT_NAME "ZE_extension_device_usablemem_size_properties"
 #define ZE_EU_COUNT_EXT_NAME "ZE_extension_eu_count"
 #define ZE_PCI_PROPERTIES_EXT_NAME "ZE_extension_pci_properties"
 #define ZE_BFLOAT16_CONVERSIONS_EXT_NAME "ZE_extension_bfloat16_conversions"
@@ -579,6 +580,12 @@ typedef struct {
     const void *pNext;
     uint32_t numTotalEUs;
 } ze_eu_count_ext_t;
+
+typedef struct {
+    ze_structure_type_t stype;
+    void *pNext;
+    uint64_t currUsableMemSize;
+} ze_device_usablemem_size_ext_properties_t;
 
 typedef struct {
     ze_structure_type_t stype;

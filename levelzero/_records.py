@@ -5,10 +5,13 @@ Pickled records name this module, so it stays outside `_probe`.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass, field, fields
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from levelzero._probe.operand_types import any_of, element_type, offers
+from levelzero._probe.summary import summarise
 
 Source: TypeAlias = Literal[
     "extension", "intel_module_properties", "ip_version", "module_flags", "device_type", "none"
@@ -71,6 +74,21 @@ class DriverInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class Peak:
+    """The most that a GPU could do with one type, in theory. A multiply-add is two operations."""
+
+    type: str
+    #: "dpas", "dp4a", or "vector" for plain multiply-adds.
+    path: str
+    #: Of the whole GPU.
+    ops_per_clock: int
+    #: At the highest clock, if the driver gives it.
+    ops_per_second: float | None
+    #: Where the rate of an execution unit comes from.
+    source: str
+
+
+@dataclass(frozen=True, slots=True, repr=False)
 class DeviceInfo:
     """A Level Zero device. Sizes are in bytes. The limits of kernels are zero except on a GPU."""
 
@@ -111,13 +129,35 @@ class DeviceInfo:
     #: Contradictions between the sources, and why something is unknown.
     notes: tuple[str, ...]
 
-    def can_multiply(
-        self, a: Any, b: Any = None, out: Any = None, *, scale: str | None = None
-    ) -> Answer:
+    # Records are pickled by position: a new field goes last, and defaults to None.
+
+    #: The highest clock that the driver allows, which a GPU under load may not reach.
+    clock_mhz: int | None = None
+    xe_cores: int | None = None
+    #: What all processes together had left when the probe ran. It is no part of `==`.
+    free_memory: int | None = field(default=None, compare=False)
+    theoretical_peaks: tuple[Peak, ...] | None = None
+
+    def __str__(self) -> str:
+        return summarise(self)
+
+    def __repr__(self) -> str:
+        return f"<DeviceInfo {summarise(self).splitlines()[0]}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field in JSON's types, with versions as strings, as in `npumat probe --json`."""
+        facts: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        facts["ip_version"] = str(self.ip_version) if self.ip_version else None
+        facts["spirv_version"] = "{}.{}".format(*self.spirv_version)
+        facts["driver"]["api_version"] = "{}.{}".format(*self.driver.api_version)
+        facts["sub_devices"] = [part.to_dict() for part in self.sub_devices]
+        return {"device": self.device, "backend": "levelzero", **facts}
+
+    def can_multiply(self, a: Any, b: Any = None, out: Any = None, *, scale: Any = None) -> Answer:
         """Whether a dot-product instruction multiplies `a` by `b` into `out`, and which.
 
-        Types are names or dtypes. `b` defaults to `a`, and `out` to any type. `scale` asks for
-        block scales of that type, which only BDPAS applies.
+        Types are names, or NumPy's or torch's dtypes. `b` defaults to `a`, and `out` to any type.
+        `scale` asks for block scales of that type, which only BDPAS applies.
         """
         a = element_type(a, "a")
         b = a if b is None else element_type(b, "b")
@@ -126,3 +166,13 @@ class DeviceInfo:
         paths = ("dpas", "bdpas", "dp4a")
         offered = {path: offers(path, getattr(self, path), a, b, out, scale) for path in paths}
         return Answer(any_of(offered.values()), next(filter(offered.get, paths), None))
+
+
+def _unpickle(record: DeviceInfo, values: list[Any]) -> None:
+    """The fields that an older release did not have are unknown."""
+    for each, value in zip_longest(fields(record), values):
+        object.__setattr__(record, each.name, value)
+
+
+# In Python 3.10, `dataclass` would replace a __setstate__ that the class itself defines.
+DeviceInfo.__setstate__ = _unpickle  # type: ignore[attr-defined]

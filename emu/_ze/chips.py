@@ -32,6 +32,7 @@ class Gpu(NamedTuple):
     topology: tuple[int, int, int]
     memory: int
     max_allocation: int
+    clock_mhz: int
 
 
 _NARROW, _WIDE = (8, 16, 32), (16, 32)
@@ -39,18 +40,19 @@ _NARROW, _WIDE = (8, 16, 32), (16, 32)
 # fmt: off
 GPUS = {
     "tgl": Gpu((12, 0, 0), True, 0, False, _NARROW, 512, 65536, False, 7, ((15, 1),),
-               "Tiger Lake", 0x9A49, (1, 6, 16), 12 * GIB, _UNDER_4_GIB),
+               "Tiger Lake", 0x9A49, (1, 6, 16), 12 * GIB, _UNDER_4_GIB, 1300),
     "dg2": Gpu((12, 55, 8), False, 8, False, _NARROW, 1024, 65536, False, 8, ((7, 1), (2, 1)),
-               "Alchemist", 0x56A0, (8, 4, 16), 16 * GIB, _UNDER_4_GIB),
+               "Alchemist", 0x56A0, (8, 4, 16), 16 * GIB, _UNDER_4_GIB, 2400),
     "mtl": Gpu((12, 71, 4), True, 0, False, _NARROW, 1024, 65536, True, 8,
                ((7, 1), (15, 1), (2, 1)),
-               "Meteor Lake", 0x7D55, (2, 4, 16), 12 * GIB, _UNDER_4_GIB),
+               "Meteor Lake", 0x7D55, (2, 4, 16), 12 * GIB, _UNDER_4_GIB, 2250),
     "pvc": Gpu((12, 60, 7), False, 16, False, _WIDE, 1024, 131072, True, 8,
-               ((7, 1), (2, 1), (2, 8)), "Ponte Vecchio", 0x0BD5, (4, 16, 8), 64 * GIB, 64 * GIB),
+               ((7, 1), (2, 1), (2, 8)),
+               "Ponte Vecchio", 0x0BD5, (4, 16, 8), 64 * GIB, 64 * GIB, 1600),
     "bmg": Gpu((20, 1, 0), False, 16, False, _WIDE, 1024, 131072, True, 8, ((7, 1), (2, 1)),
-               "Battlemage", 0xE20B, (5, 4, 8), 12 * GIB, 12 * GIB),
+               "Battlemage", 0xE20B, (5, 4, 8), 12 * GIB, 12 * GIB, 2850),
     "cri": Gpu((35, 11, 0), False, 16, True, _WIDE, 1024, 393216, True, 8, ((7, 1), (2, 8)),
-               "Crescent Island", 0x674C, (4, 8, 8), 160 * GIB, 160 * GIB),
+               "Crescent Island", 0x674C, (4, 8, 8), 160 * GIB, 160 * GIB, 2000),
 }
 # fmt: on
 

@@ -21,6 +21,7 @@ _SINCE_24_35 = ("zeInitDrivers", "zeCommandListHostSynchronize", "zeDriverGetLas
 class DiscoveryRuntime(Runtime):
     """One GPU. `extension` is False, True or a header's numbering, "1.16" or "1.17". `tiles` above
     1 gives it sub-devices, `npu` adds an Intel NPU, and `ip_version` replaces its generation.
+    `used_memory` is how many bytes the driver reports as taken; at 0 it cannot tell.
     """
 
     header = HEADER
@@ -37,6 +38,7 @@ class DiscoveryRuntime(Runtime):
         tiles: int = 1,
         npu: bool = False,
         ip_version: tuple[int, int, int] | None = None,
+        used_memory: int = 2**28,  # INVENTED
     ) -> None:
         super().__init__(get_ffi(), chip, faults)
         version = self.faults.version or CURRENT
@@ -46,6 +48,9 @@ class DiscoveryRuntime(Runtime):
             raise ValueError(f"extension must be a bool, '1.16' or '1.17', not {extension!r}")
         if tiles not in (1, 2, 3, 4):
             raise ValueError(f"tiles must be 1 to 4, not {tiles!r}")
+        if not isinstance(used_memory, int) or used_memory < 0:
+            raise ValueError(f"used_memory must be a count of bytes, not {used_memory!r}")
+        self.used_memory = used_memory
         self.gpu = GPUS[chip]
         self.release = RELEASES[version]
         self._numbering = extension if isinstance(extension, str) else "1.17" if extension else None
@@ -55,6 +60,7 @@ class DiscoveryRuntime(Runtime):
         self._ip = _packed_ip(ip_version or self.gpu.ip)
         self._initialised: set[int] = set()
         self._first_init: list[int] | None = None
+        self._listed_by: set[str] = set()
         self._last_error = self.ffi.new("char[]", b"")
 
     @property
@@ -118,6 +124,12 @@ class DiscoveryRuntime(Runtime):
 
     # Drivers.
 
+    def _check_route(self, function: str) -> None:
+        """Report the first use of both ways to list drivers. It works, as in the real loader."""
+        if self._listed_by and function not in self._listed_by:
+            self._report_misuse(function, "using both zeDriverGet and zeInitDrivers is undefined")
+        self._listed_by.add(function)
+
     def zeInit(self, flags: int) -> int:
         if flags > 3:
             raise self.refusal("INVALID_ENUMERATION")
@@ -129,11 +141,13 @@ class DiscoveryRuntime(Runtime):
         return 0
 
     def zeDriverGet(self, count: Any, drivers: Any) -> int:
+        self._check_route("zeDriverGet")
         if self._first_init is None:
             raise self.refusal("UNINITIALIZED")
         return self._list_handles(count, drivers, self._first_init)
 
     def zeInitDrivers(self, count: Any, drivers: Any, desc: Any) -> int:
+        self._check_route("zeInitDrivers")
         if not self.struct(desc, "INIT_DRIVER_TYPE_DESC").flags:
             raise self.refusal("INVALID_ENUMERATION")
         old = self.release.number < (24, 48)  # the loader skips a GPU driver this old
@@ -209,6 +223,7 @@ class DiscoveryRuntime(Runtime):
             deviceId=gpu.device_id,
             flags=gpu.integrated | (number != GPU) << 1,
             subdeviceId=max(number - GPU - 1, 0),
+            coreClockRate=gpu.clock_mhz,
             maxMemAllocSize=min(gpu.max_allocation, self.memory_size),
             numThreadsPerEU=gpu.threads_per_eu,
             physicalEUSimdWidth=gpu.sub_group_sizes[0],
@@ -225,6 +240,11 @@ class DiscoveryRuntime(Runtime):
             self._fill_chained(properties, stype, "ze_device_ip_version_ext_t", ipVersion=self._ip)
             stype, total = self.lib.ZE_STRUCTURE_TYPE_EU_COUNT_EXT, slices * subslices * units
             self._fill_chained(properties, stype, "ze_eu_count_ext_t", numTotalEUs=total)
+        if self.release.number >= (26, 18):
+            stype = self.lib.ZE_STRUCTURE_TYPE_DEVICE_USABLEMEM_SIZE_EXT_PROPERTIES
+            kind = "ze_device_usablemem_size_ext_properties_t"
+            free = max(self.memory_size - self.used_memory, 0)
+            self._fill_chained(properties, stype, kind, currUsableMemSize=free)
         return 0
 
     def zeDeviceGetComputeProperties(self, device: Any, properties: Any) -> int:
@@ -302,7 +322,8 @@ class DiscoveryRuntime(Runtime):
             "ZE_experimental_relaxed_allocation_limits": True,
             "ZE_extension_device_ip_version": release >= (23, 9),
             "ZE_intel_experimental_device_module_dp_properties": release >= (23, 48),
-            "ZE_extension_eu_count": release >= (26, 27),
+            "ZE_extension_eu_count": release >= (25, 35),
+            "ZE_extension_device_usablemem_size_properties": release >= (26, 18),
             "ZE_extension_bfloat16_conversions": release >= (26, 27) and self.gpu.dpas_width,
             "ZE_extension_device_compute_dotproduct_ext_properties": self._numbering,
         }

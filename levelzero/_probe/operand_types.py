@@ -6,6 +6,7 @@ vISA manual and, for BDPAS, of its compiler's built-ins. Other 4- and 8-bit pair
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -32,13 +33,26 @@ _ALIASES = {
     "e3m0": "float4_e3m0",
     "float8_e8m0fnu": "uint8",
 }
+# The elements of torch's packed and quantized dtypes.
+_TORCH_ELEMENTS = {
+    "float4_e2m1fn_x2": "float4_e2m1fn",
+    "qint8": "int8",
+    "quint8": "uint8",
+    "qint32": "int32",
+    "quint4x2": "uint4",
+    "quint2x4": "uint2",
+}
 
 
 def element_type(value: Any, argument: str) -> str:
     """The name that the records use for a type, given as a name or as a dtype."""
     if value is None:  # which NumPy would take for float64
         raise TypeError(f"{argument} must be a dtype or the name of a type, not None")
-    if not isinstance(value, str) or value not in (*INPUTS, *OUTPUTS, *SCALES, *_ALIASES):
+    # Whoever holds one of torch's dtypes has imported torch.
+    if isinstance(value, getattr(sys.modules.get("torch"), "dtype", ())):
+        name = str(value).removeprefix("torch.")
+        value = _TORCH_ELEMENTS.get(name, name)
+    elif not isinstance(value, str) or value not in (*INPUTS, *OUTPUTS, *SCALES, *_ALIASES):
         with NoFork():
             from npumat._dtypes import as_dtype
         try:
@@ -47,6 +61,8 @@ def element_type(value: Any, argument: str) -> str:
             names = ", ".join(dict.fromkeys((*INPUTS, *OUTPUTS, *SCALES)))
             error = ValueError if isinstance(value, str) else TypeError
             raise error(f"{argument} must be a dtype or one of {names}, not {value!r}") from None
+    if value == "float8_e8m0fnu" and argument != "scale":  # as an operand it is no uint8
+        return str(value)
     return _ALIASES.get(value, str(value))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from levelzero._capi import call, check, get_ffi, is_lacking, new_struct
 from levelzero._probe import chips
 from levelzero._probe.capabilities import Capabilities, DriverFacts, combine_sources
 from levelzero._probe.extension import UNWRITTEN, Words, unknown_capabilities
+from levelzero._probe.peaks import count_xe_cores, theoretical_peaks
 from levelzero._records import DeviceInfo, DriverInfo, IpVersion
 from npumat._ffi.library import Library
 
@@ -18,6 +20,7 @@ DOT_PRODUCT = "ZE_extension_device_compute_dotproduct_ext_properties"
 _INTEL_DP = "ZE_intel_experimental_device_module_dp_properties"
 _IP_VERSION = "ZE_extension_device_ip_version"
 _EU_COUNT = "ZE_extension_eu_count"
+_USABLE_MEMORY = "ZE_extension_device_usablemem_size_properties"
 _PCI = "ZE_extension_pci_properties"
 _KINDS: dict[int, Any] = {1: "gpu", 2: "cpu", 3: "fpga", 4: "mca", 5: "npu"}
 _MOST_ITEMS = 4096
@@ -49,6 +52,12 @@ _CHAINED = {
         ("ipVersion",),
     ),
     _EU_COUNT: ("zeDeviceGetProperties", "ze_eu_count_ext_t", "EU_COUNT_EXT", ("numTotalEUs",)),
+    _USABLE_MEMORY: (
+        "zeDeviceGetProperties",
+        "ze_device_usablemem_size_ext_properties_t",
+        "DEVICE_USABLEMEM_SIZE_EXT_PROPERTIES",
+        ("currUsableMemSize",),
+    ),
 }
 
 
@@ -112,12 +121,10 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
     if kind == "gpu":
         answers = _facts(lib, handle, driver, basics.vendorId == INTEL, module.flags)
         ip, words, capabilities = answers.ip_version, answers.extension, combine_sources(answers)
-        if _EU_COUNT in driver.extensions:
-            (units,) = _chained(lib, handle, driver, _EU_COUNT) or (units,)
         if words is None and DOT_PRODUCT in driver.extensions:
             notes = ("the driver lists the dot-product extension, but does not fill it in",)
     known = chips.generation(ip)
-    return DeviceInfo(
+    record = DeviceInfo(
         device="",
         name=_text(basics.name),
         kind=kind,
@@ -147,7 +154,41 @@ def read_device(lib: Library, handle: Any, driver: DriverInfo) -> DeviceInfo:
         fp64=bool(module.flags & lib.ZE_DEVICE_MODULE_FLAG_FP64),
         sub_devices=(),
         notes=capabilities.notes + notes,
+        clock_mhz=basics.coreClockRate or None,
     )
+    if kind != "gpu":
+        return record
+    record = replace(record, free_memory=_free_memory(lib, handle, record))
+    return _with_peaks(record, _listed_number(lib, handle, driver, _EU_COUNT))
+
+
+def _with_peaks(gpu: DeviceInfo, enabled_units: int | None) -> DeviceInfo:
+    """`gpu` with all that follows from its count of enabled execution units.
+
+    Slices x sub-slices x units will not do for that count. On a part with some of them fused off,
+    new drivers round the product up and old ones down: an Arc B570 has 18 Xe-cores in 5 slices.
+    """
+    if not enabled_units:
+        return gpu
+    cores = count_xe_cores(gpu.ip_version, enabled_units)
+    peaks = theoretical_peaks(gpu, enabled_units)
+    return replace(gpu, execution_units=enabled_units, xe_cores=cores, theoretical_peaks=peaks)
+
+
+def _free_memory(lib: Library, handle: Any, gpu: DeviceInfo) -> int | None:
+    free = _listed_number(lib, handle, gpu.driver, _USABLE_MEMORY)
+    # A driver that cannot see what is in use says that all is free, as it does under Linux's i915
+    # without CAP_PERFMON. That is never so: the kernel and the driver hold some themselves.
+    return free if free is not None and free < gpu.memory_size else None
+
+
+def _listed_number(lib: Library, handle: Any, driver: DriverInfo, name: str) -> int | None:
+    """The one field of extension `name`, if the driver lists it and fills it in.
+
+    An unlisted answer is not trusted: before 25.05, the count of EUs is too large.
+    """
+    values = _chained(lib, handle, driver, name) if name in driver.extensions else None
+    return values[0] if values else None
 
 
 def _facts(lib: Library, handle: Any, driver: DriverInfo, intel: bool, flags: int) -> DriverFacts:

@@ -22,6 +22,7 @@ CHAINED = {
     0x30013: ("intel_module_dp", "ze_intel_device_module_dp_exp_properties_t"),
     0x1000F: ("ip_version", "ze_device_ip_version_ext_t"),
     0x10005: ("eu_count", "ze_eu_count_ext_t"),
+    0x20041: ("usable_memory", "ze_device_usablemem_size_ext_properties_t"),
 }
 
 
@@ -68,7 +69,7 @@ class Replay(emu.Runtime):
         self.fill(struct, self.find(device)[key])
         if struct.pNext:
             key, kind = CHAINED[self.ffi.cast("ze_base_properties_t *", struct.pNext).stype]
-            self.fill(self.ffi.cast(f"{kind} *", struct.pNext), self.find(device)[key])
+            self.fill(self.ffi.cast(f"{kind} *", struct.pNext), self.find(device).get(key, {}))
         return 0
 
     def zeInit(self, flags):
@@ -116,7 +117,7 @@ def replay(case, listed=(), **changes):
     driver["extensions"].update(dict.fromkeys(listed, 0x10000))
     for key, fields in changes.items():
         answers = driver["devices"][0]
-        answers[key] = {} if fields is None else answers[key] | fields
+        answers[key] = {} if fields is None else answers.get(key, {}) | fields
     runtime = Replay(driver)
     records = levelzero.probe(runtime.lib)
     assert not runtime.misuse

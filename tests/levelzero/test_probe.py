@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import pickle
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,10 +68,29 @@ def test_each_driver_is_listed_once_and_gpus_come_first(version):
 
 
 def test_a_gpu_is_found_after_another_library_initialised_only_the_npu():
-    lib = emu.runtime("mtl", npu=True).lib
+    runtime = emu.runtime("mtl", npu=True)
+    lib = runtime.lib
     assert lib.zeInit(lib.ZE_INIT_FLAG_VPU_ONLY) == 0
     assert lib.zeInit(lib.ZE_INIT_FLAG_GPU_ONLY) == lib.ZE_RESULT_ERROR_UNINITIALIZED
     assert [record.kind for record in levelzero.probe(lib)] == ["gpu", "npu"]
+    assert [record.kind for record in levelzero.probe(lib)] == ["gpu", "npu"]
+    (report,) = runtime.misuse  # the one case in which no single route serves
+    assert "both zeDriverGet and zeInitDrivers" in report
+
+
+@pytest.mark.parametrize(
+    ("faults", "unused"),
+    [
+        ({}, "zeInitDrivers"),
+        ({"version": "24.35"}, "zeInitDrivers"),
+        ({"fail": 1, "function": "zeInit"}, "zeDriverGet"),
+    ],
+)
+def test_a_process_keeps_to_one_route_to_its_drivers(faults, unused):
+    runtime = emu.runtime("mtl", emu.Faults(**faults), npu=True)
+    for _ in range(2):
+        assert [record.kind for record in levelzero.probe(runtime.lib)] == ["gpu", "npu"]
+    assert (runtime.calls[unused], runtime.report()) == (0, [])
 
 
 def test_a_broken_npu_driver_does_not_hide_the_gpu():
@@ -81,6 +102,8 @@ def test_a_broken_npu_driver_does_not_hide_the_gpu():
 def test_a_failed_call_is_an_error_or_changes_no_answer():
     runtime = emu.runtime("cri", extension=True, tiles=2)
     (right,) = levelzero.probe(runtime.lib)
+    runtime.calls.clear()  # later probes do not initialise again
+    levelzero.probe(runtime.lib)
     errors = 0
     for call in range(1, runtime.calls.total() + 1):
         runtime.faults.fail = call
@@ -105,6 +128,44 @@ def test_records_are_immutable_values():
     assert not Answer(None)
 
 
+def test_a_record_pickled_before_it_had_figures_has_them_unknown(monkeypatch):
+    (record,) = probe("bmg")
+    new = dict.fromkeys(("clock_mhz", "xe_cores", "free_memory", "theoretical_peaks"))
+    names = [field.name for field in dataclasses.fields(record)]
+    state = [getattr(record, name) for name in names[: names.index("notes") + 1]]
+    monkeypatch.setattr(levelzero.DeviceInfo, "__getstate__", lambda _: state)
+    old = pickle.loads(pickle.dumps(record))
+    assert old.to_dict() == record.to_dict() | new
+    assert old == levelzero.DeviceInfo(*state)
+
+
+def test_a_record_prints_as_a_summary():
+    gpu, npu = probe("mtl", npu=True)
+    assert str(gpu).splitlines()[1:] == [
+        "  8 Xe-cores, 128 execution units, up to 2250 MHz; 12.0 GiB, 11.8 GiB free",
+        "  DP4A: int8; DPAS (XMX): no; BDPAS: no",
+        "  theoretical peak: int8 18.4 TOPS, float16 9.22 TFLOPS, float32 4.61 TFLOPS",
+    ]
+    assert str(npu) == "levelzero:1: Virtual Intel NPU (integrated NPU, driver 1)"
+    assert repr(gpu) == f"<DeviceInfo {str(gpu).splitlines()[0]}>"
+    old = str(probe("dg2", "22.43")[0])
+    for unknown in ("free memory", "DPAS (XMX):", "theoretical peak:"):
+        assert f"{unknown} unknown" in old
+
+
+def test_free_memory_is_read_afresh_and_is_no_part_of_equality():
+    runtime = emu.runtime("bmg", emu.Faults(memory=5000), used_memory=1000)
+    (before,) = levelzero.probe(runtime.lib)
+    runtime.used_memory = 6000
+    (after,) = levelzero.probe(runtime.lib)
+    assert (before.free_memory, after.free_memory, before) == (4000, 0, after)
+
+
+def test_free_memory_is_unknown_unless_the_driver_can_tell():
+    assert probe("dg2", used_memory=0)[0].free_memory is None
+    assert probe("dg2", "24.35")[0].free_memory is None
+
+
 @pytest.mark.parametrize(
     ("chip", "types", "answer"),
     [
@@ -122,11 +183,31 @@ def test_records_are_immutable_values():
         ("bmg", ("float32",), Answer(False)),
         ("cri", ("fp8", "bf8", "float32"), Answer(True, "dpas")),
         ("cri", ("fp8", "fp8", "bfloat16"), Answer(True, "bdpas")),
+        ("cri", ("float8_e8m0fnu",), Answer(False)),
         ("cri", ("fp8", "e2m1"), Answer(None)),
     ],
 )
 def test_can_multiply(chip, types, answer):
     assert probe(chip)[0].can_multiply(*types) == answer
+
+
+def test_can_multiply_takes_torchs_dtypes(monkeypatch):
+    class TorchDtype:  # torch itself takes seconds to import
+        def __init__(self, name):
+            self.name = name
+
+        def __str__(self):
+            return f"torch.{self.name}"
+
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(dtype=TorchDtype))
+    (record,) = probe("cri")
+
+    def path(*names, **options):
+        return record.can_multiply(*map(TorchDtype, names), **options).path
+
+    assert path("bfloat16", "bfloat16", "float32") == path("quint8", "qint8", "int32") == "dpas"
+    assert path("float4_e2m1fn_x2", scale=TorchDtype("float8_e8m0fnu")) == "bdpas"
+    assert record.can_multiply(TorchDtype("complex32")) == Answer(False)
 
 
 def test_only_bdpas_scales():
@@ -149,9 +230,10 @@ def test_bad_arguments_are_named():
             record.can_multiply(value)
     with pytest.raises(TypeError, match=r"^lib must be"):
         levelzero.probe("libze_loader.so.1")
-    for options in ({"extension": "2"}, {"tiles": 0}, {"ip_version": (12, 300, 0)}):
-        with pytest.raises(ValueError, match=f"^{next(iter(options))} must be"):
-            emu.runtime("bmg", **options)
+    options = {"extension": "2", "tiles": 0, "ip_version": (12, 300, 0), "used_memory": -1}
+    for name, value in options.items():
+        with pytest.raises(ValueError, match=f"^{name} must be"):
+            emu.runtime("bmg", **{name: value})
     with pytest.raises(ValueError, match=r"22\.43"):
         emu.runtime("bmg", emu.Faults(version="1"))
 
@@ -177,7 +259,9 @@ def test_a_driver_that_fails_is_unavailable(function):
 
 
 def test_the_survey_is_json():
-    (facts,) = _entry.survey(emu.runtime("pvc", tiles=2).lib)
+    lib = emu.runtime("pvc", tiles=2).lib
+    (facts,) = _entry.survey(lib)
+    assert facts == levelzero.probe(lib)[0].to_dict() | {"library": lib.path}
     assert json.loads(json.dumps(facts)) == facts
     assert (facts["device"], facts["backend"]) == ("levelzero:0", "levelzero")
     assert (facts["library"], facts["dpas"]["simd_widths"]) == ("virtual pvc", [16])

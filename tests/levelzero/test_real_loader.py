@@ -41,6 +41,8 @@ def test_intels_old_driver_leaves_dpas_unknown(tmp_path, product, sizes, layers)
     assert (gpu["driver"]["version"], gpu["driver"]["api_version"]) == ("1.3.24595", "1.3")
     assert [gpu[path]["supported"] for path in ("dp4a", "dpas", "bdpas")] == [None] * 3
     assert "23.09" in gpu["notes"][0]
+    figures = ("clock_mhz", "xe_cores", "free_memory", "theoretical_peaks")
+    assert [gpu[key] for key in figures] == [None] * 4
 
 
 @pytest.mark.parametrize(
