@@ -31,8 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="WHAT",
-        help="exit with 1 unless one device is known to have each of these: a backend, or "
-        "dp4a, dpas or bdpas with optional :INPUT and :OUTPUT types, as in dpas:bfloat16",
+        help="exit with 1 unless one device is known to have each of these: a backend; a device "
+        "such as levelzero:0; fp16 or fp64; or dp4a, xmx (also called dpas) or bdpas with optional "
+        ":INPUT and :OUTPUT types, as in xmx:bfloat16",
     )
     parser.add_argument(
         "--timeout",
@@ -49,11 +50,13 @@ def run(args: argparse.Namespace) -> int:
     from npumat._devices.names import parse
 
     requirements = None
+    everything = ["auto", *plugins()]
     if args.require:  # imported late, so that a shadowed `levelzero` is a finding like any other
         from npumat._cli.probe_requirements import check_requirements, parse_requirements
 
         requirements = parse_requirements(args.require)
-    names = list(map(str, parse(["auto", *plugins()] if args.device is None else args.device)))
+        everything += [each.subject for each in requirements if each.kind == "device"]
+    names = list(map(str, parse(everything if args.device is None else args.device)))
     report = gather(names, args.timeout)
     if requirements:
         report["requirements"] = check_requirements(requirements, report["devices"])

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from levelzero._probe.operand_types import all_of, any_of, element_type, offers
 from levelzero._records import DotProduct
-from npumat._devices.backends import BUILT_IN, plugins
+from npumat._devices.backends import BUILT_IN, canonical, plugins
 
-PATHS = ("dp4a", "dpas", "bdpas")
+# Each spelling of a dot-product path, and its key among a device's facts.
+PATHS = {"dp4a": "dp4a", "dpas": "dpas", "xmx": "dpas", "bdpas": "bdpas"}
+FLOATS = {"fp16": "float16", "fp64": "float64"}
 
 
 class Requirement(NamedTuple):
     text: str
-    #: A backend, or one of PATHS.
+    kind: Literal["backend", "device", "float", "path"]
     subject: str
     input: str | None = None
     output: str | None = None
@@ -24,14 +26,26 @@ def parse_requirements(texts: list[str]) -> list[Requirement]:
 
 
 def _parse(text: str) -> Requirement:
-    subject, *types = text.lower().split(":")
+    name = text.lower()
+    subject, *types = name.split(":")
     backends = [*BUILT_IN, *plugins()]
-    if not ((subject in backends and not types) or (subject in PATHS and len(types) <= 2)):
+    if name in backends:
+        return Requirement(text, "backend", name)
+    if name in FLOATS:
+        return Requirement(text, "float", name)
+    if subject in PATHS and len(types) <= 2:
+        operands = (element_type(kind, "a --require type") for kind in types)
+        return Requirement(text, "path", PATHS[subject], *operands)
+    try:
+        return Requirement(text, "device", canonical(name))
+    except ValueError:
+        if subject == "emu":  # that error lists the chips
+            raise
         raise ValueError(
-            f"--require takes a backend ({', '.join(backends)}) or PATH[:INPUT[:OUTPUT]] "
-            f"with a PATH of {', '.join(PATHS)}, not {text!r}"
-        )
-    return Requirement(text, subject, *(element_type(name, "a --require type") for name in types))
+            f"--require takes a backend ({', '.join(backends)}), a device such as levelzero:0, "
+            f"{', '.join(FLOATS)}, or PATH[:INPUT[:OUTPUT]] with a PATH of {', '.join(PATHS)}, "
+            f"not {text!r}"
+        ) from None
 
 
 def check_requirements(
@@ -50,10 +64,25 @@ def check_requirements(
 
 
 def _meets(facts: dict[str, Any], requirement: Requirement) -> bool | None:
-    _, subject, kind, output = requirement
-    if subject not in PATHS:
-        return all_of([facts["backend"] == subject, facts["usable"]])
+    _, kind, subject, operand, output = requirement
+    if kind in ("backend", "device"):
+        return all_of([facts[kind] == subject, facts["usable"]])
+    if kind == "float":
+        return _has_float(facts, subject)
     if subject not in facts:
         return False
     path = DotProduct(**facts[subject])
-    return path.supported if kind is None else offers(subject, path, kind, kind, output, None)
+    if operand is None:
+        return path.supported
+    return offers(subject, path, operand, operand, output, None)
+
+
+def _has_float(facts: dict[str, Any], name: str) -> bool | None:
+    """An Intel GPU's driver says so itself. Other devices show it by their products."""
+    if facts["backend"] == "levelzero":
+        return bool(facts[name])
+    if facts["device"] == "emu":  # the CPU is always there, so it would answer for every machine
+        return False
+    if not facts["usable"]:
+        return None
+    return any(mode["a"] == mode["b"] == FLOATS[name] for mode in facts["modes"])

@@ -69,6 +69,9 @@ def _device_rows(facts: Facts) -> Rows:
 
 
 def _intel_rows(facts: Facts) -> Rows:
+    # Imported late, so that a shadowed `levelzero` is a finding like any other.
+    from levelzero._probe.summary import describe_memory, describe_size
+
     driver = facts["driver"]
     place = f" at {facts['pci_address']}" if facts["pci_address"] else ""
     kind = f"{'integrated' if facts['integrated'] else 'discrete'} {facts['kind'].upper()}"
@@ -79,14 +82,16 @@ def _intel_rows(facts: Facts) -> Rows:
         return
     if facts["ip_version"]:
         yield "generation", f"{facts['family'] or 'unknown'}, IP version {facts['ip_version']}"
-    sizes = _plain(facts["sub_group_sizes"])
-    yield "compute", f"{facts['execution_units']} execution units, sub-groups of {sizes}"
-    total, most = (f"{facts[key] / 2**30:.1f} GiB" for key in ("memory_size", "max_allocation"))
-    yield "memory", f"{total}, up to {most} in one allocation"
+    yield "compute", describe_size(facts["xe_cores"], facts["execution_units"], facts["clock_mhz"])
+    floats = ", ".join(f"{key} {_plain(facts[key])}" for key in ("fp16", "fp64"))
+    yield "kernels", f"sub-groups of {_plain(facts['sub_group_sizes'])}; {floats}"
+    memory = describe_memory(facts["memory_size"], facts["free_memory"])
+    yield "memory", f"{memory}, up to {facts['max_allocation'] / 2**30:.1f} GiB in one allocation"
     if facts["sub_devices"]:
         yield "sub-devices", str(len(facts["sub_devices"]))
     for name, label in (("dp4a", "DP4A"), ("dpas", "DPAS (XMX)"), ("bdpas", "BDPAS")):
         yield from _path_rows(label, facts[name], systolic=name != "dp4a")
+    yield from _peak_rows(facts["theoretical_peaks"])
     if facts["unknown_capability_bits"]:
         yield "note", f"unknown capability bits {facts['unknown_capability_bits']:#x}"
     for note in facts["notes"]:
@@ -108,6 +113,25 @@ def _path_rows(label: str, path: Facts, systolic: bool) -> Rows:
         yield f"  {side}s", _plain(path[f"{side}_types"]) + extra
     if label == "BDPAS":
         yield "  scales", _plain(path["scale_types"])
+
+
+def _peak_rows(peaks: list[Facts] | None) -> Rows:
+    from levelzero._probe.summary import describe_rate
+
+    if not peaks:
+        why = "it needs driver 25.35 or later, and a generation whose rates npumat knows"
+        yield "theoretical peak", f"unknown: {why}"
+        return
+    yield "theoretical peak", "units x rate x clock, not a measurement; a multiply-add counts as 2"
+    sources: dict[str, list[str]] = {}
+    for peak in peaks:
+        speed = peak["ops_per_second"]
+        rate = f"{describe_rate(peak['type'], speed)}, " if speed else ""
+        path = "the vector units" if peak["path"] == "vector" else peak["path"].upper()
+        yield f"  {peak['type']}", f"{rate}{peak['ops_per_clock']:,} a clock on {path}"
+        sources.setdefault(peak["source"], []).append(peak["type"])
+    for index, (source, types) in enumerate(sources.items()):
+        yield " " if index else "  rates", f"{', '.join(types)}: from {source}"
 
 
 def _log_rows(facts: Facts) -> Rows:

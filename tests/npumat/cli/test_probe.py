@@ -62,6 +62,11 @@ def test_the_text(chips):
     assert "DPAS (XMX) no, by Intel's module properties" in text
     assert "SIMD 16; depth 8; rows 1, 2, 4, 8" in text
     assert "int8 x int8 -> int32" in text
+    assert "8 Xe-cores, 128 execution units, up to 2250 MHz" in text
+    assert "12.0 GiB, 11.8 GiB free" in text
+    assert "not a measurement; a multiply-add counts as 2 int8 18.4 TOPS, 8,192 a clock" in text
+    assert "float64: from OpenVINO's table" in text
+    assert "theoretical peak unknown" in text
 
 
 @pytest.mark.parametrize(
@@ -74,11 +79,41 @@ def test_the_text(chips):
         (["dp4a:float16"], []),
         (["rknpu"], ["emu:rk3588"]),
         (["rknpu,dpas"], []),
+        (["XMX", "xmx:bf16"], ["emu:cri"]),
+        (["fp64"], ["emu:mtl", "emu:cri"]),
+        (["fp16"], ["emu:mtl", "emu:cri", "emu:rk3588", "emu:ascend910b4"]),
+        (["emu:mtl,fp16"], ["emu:mtl"]),
+        (["emu:mtl,xmx"], []),
+        (["levelzero:0"], []),
     ],
 )
 def test_one_device_must_meet_every_requirement(chips, required, devices):
     verdict = check_requirements(parse_requirements(required), chips["devices"])
     assert (verdict["met"], verdict["devices"]) == (bool(devices), devices)
+
+
+@pytest.mark.parametrize(
+    ("required", "changes", "met"),
+    [
+        ("levelzero:00", {"device": "levelzero:0"}, True),
+        ("levelzero:0", {"device": "levelzero:0", "usable": False}, False),
+        ("fp64", {"fp64": False}, False),
+        ("fp16", {"device": "emu", "backend": "emu"}, False),
+        ("fp16", {"backend": "ascend", "usable": None, "modes": []}, None),
+    ],
+)
+def test_requirements_of_devices_and_floats(chips, required, changes, met):
+    devices = [chips["devices"][0] | changes]
+    assert check_requirements(parse_requirements([required]), devices)["met"] is met
+
+
+def test_a_required_device_is_probed_unless_device_says_otherwise(run, monkeypatch, chips):
+    def gather(names, timeout):
+        return chips | {"devices": [d for d in chips["devices"] if d["device"] in names]}
+
+    monkeypatch.setattr(probe, "gather", gather)
+    assert run("--require", "emu:cri")[0] == 0
+    assert run("--require", "emu:cri", "--device", "emu:mtl")[0] == 1
 
 
 def test_the_exit_status_follows_the_requirement(run, monkeypatch):
@@ -94,7 +129,10 @@ def test_the_exit_status_follows_the_requirement(run, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("--require", "xmx"), "dp4a, dpas, bdpas, not 'xmx'"),
+        (("--require", "amx"), "dp4a, dpas, xmx, bdpas, not 'amx'"),
+        (("--require", "levelzero:first"), "a device such as levelzero:0"),
+        (("--require", "fp16:int8"), "not 'fp16:int8'"),
+        (("--require", "emu:z80"), "names no chip"),
         (("--require", "dpas:flaot16"), "'flaot16'"),
         (("--require", "dpas:"), "''"),
         (("--require", ""), "''"),
