@@ -42,6 +42,10 @@ class Faults:
     dead_cores: int | None = None
     #: Larger Rockchip buffers fail, as on a board without an IOMMU.
     max_buffer: int | None = None
+    #: An Intel GPU finishes nothing, until this is switched off.
+    hang: bool = False
+    #: An Intel GPU is reset instead of finishing its next work. That switches this off.
+    reset: bool = False
 
     @classmethod
     def parse(cls, text: str) -> Faults:

@@ -70,6 +70,10 @@ RELEASES = {
     "22.43": Release((22, 43), 24595, (1, 3), (1, 2)),
     # INVENTED: the API and SPIR-V versions. The first release that gives an IP version.
     "23.09": Release((23, 9), 25812, (1, 3), (1, 2)),
+    # INVENTED: the SPIR-V versions. They differ in how a wait ends, and in in-order lists.
+    "23.22": Release((23, 22), 26516, (1, 3), (1, 2)),
+    "23.26": Release((23, 26), 26690, (1, 3), (1, 2)),
+    "23.30": Release((23, 30), 26918, (1, 3), (1, 2)),
     "24.35": Release((24, 35), 30872, (1, 5), (1, 3)),
     "26.27": Release((26, 27), 39122, (1, 15), (1, 5)),
 }

@@ -5,6 +5,7 @@ It does not execute SPIR-V. It knows npumat's kernels by name, and computes what
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +21,16 @@ from emu._ze.compute_spirv import POINTER, Entry
 from levelzero._capi import HEADER
 from npumat._dtypes import Array
 from npumat._ffi.library import prototypes
+
+_FOREVER = 2**64 - 1
+#: The largest copies that the driver does on the CPU, from one kind of memory to another. These are
+#: Battlemage's limits, the highest. Those of host memory hold only on an in-order list.
+_CPU_COPY_BYTES = {
+    ("pageable", "device memory"): 10 * 2**20,
+    ("device memory", "pageable"): 2**16,
+    ("host memory", "device memory"): 2**16,
+    ("device memory", "host memory"): 2**12,
+}
 
 
 class Launch(NamedTuple):
@@ -44,9 +55,10 @@ class ComputeRuntime(ObjectRuntime):
         ordinal = self.struct(description, "COMMAND_QUEUE_DESC").ordinal
         if ordinal >= len(groups) or description.index >= groups[ordinal][1]:
             raise self.refusal("INVALID_ARGUMENT", "there is no such queue")
+        honours_order = self.release.number >= (23, 30)  # older ones ignore the flag
         queue = Queue(
             synchronous=description.mode == lib.ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS,
-            in_order=bool(description.flags & lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER),
+            in_order=honours_order and bool(description.flags & lib.ZE_COMMAND_QUEUE_FLAG_IN_ORDER),
             runs_kernels=bool(
                 groups[ordinal][0] & lib.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE
             ),
@@ -56,15 +68,33 @@ class ComputeRuntime(ObjectRuntime):
         return 0
 
     def zeCommandListDestroy(self, commands: Any) -> int:
-        queue = self._find(commands, "command list").state
+        queue = self._find(commands, "command list", to_free=True).state
         if queue.pending:
             raise Misuse("the list has commands that were not waited for")
         self._queues.remove(queue)
         return self._destroy(commands, "command list")
 
     def zeCommandListHostSynchronize(self, commands: Any, timeout: int) -> int:
-        self._find(commands, "command list").state.drain()
+        queue, release = self._find(commands, "command list").state, self.release.number
+        if timeout == _FOREVER or release == (23, 22) or not self._hangs(queue):
+            self._wait_without_limit(queue)
+        elif release < (23, 35):  # these report success when the time is up
+            time.sleep(timeout / 1e9)
+        else:  # at once, to spare tests the wait
+            return self.timeout_code
         return 0
+
+    def _hangs(self, queue: Queue) -> bool:
+        return bool(self.faults.hang and queue.pending and not self.faults.reset)
+
+    def _wait_without_limit(self, queue: Queue) -> None:
+        if self._hangs(queue):
+            raise Misuse("it would wait for ever, for a GPU that hangs")
+        if queue.pending and self.faults.reset:
+            self.faults.reset = self.faults.hang = False
+            self._reset()
+            raise self.refusal("DEVICE_LOST", "the GPU was reset")
+        queue.drain()
 
     def zeCommandListAppendBarrier(self, commands: Any, *events: Any) -> int:
         self._command_list(commands, events).state.unordered.clear()
@@ -76,6 +106,8 @@ class ComputeRuntime(ObjectRuntime):
         found = self._command_list(commands, events)
         to = self._copy_span(target, size, found, "the target")
         start = self._copy_span(source, size, found, "the source")
+        if self._hangs(found.state) and self._copies_on_cpu(found.state, start, to):
+            self._wait_without_limit(found.state)
         # Pageable memory may be gone by the time of the wait, and reading it would crash us.
         data = start.data.copy() if self._is_idle_pageable(start) else start.data
         self._append(found, Command(partial(np.copyto, to.data, data), {"the source": start}, to))
@@ -104,7 +136,18 @@ class ComputeRuntime(ObjectRuntime):
         return self._find(commands, "command list")
 
     def _append(self, commands: Object, command: Command) -> None:
-        commands.state.append(command, self._pending(but=commands.state))
+        queue = commands.state
+        queue.append(command, self._pending(but=queue))
+        if queue.synchronous:
+            try:
+                self._wait_without_limit(queue)
+            finally:
+                queue.discard()
+
+    def _copies_on_cpu(self, queue: Queue, source: Span, target: Span) -> bool:
+        kinds = source.allocation.kind, target.allocation.kind
+        applies = not self.gpu.integrated and (queue.in_order or "pageable" in kinds)
+        return applies and source.data.size <= _CPU_COPY_BYTES.get(kinds, 0)
 
     def _copy_span(self, pointer: Any, size: int, commands: Object, name: str) -> Span:
         address = self._address(pointer)
@@ -134,7 +177,9 @@ class ComputeRuntime(ObjectRuntime):
         if 0 in counts:
             raise Misuse(f"the group counts {counts} launch nothing")
         gemm.check_grid(scalars, counts)
-        launch = Launch(entry, gemm, scalars, gemm.operands(scalars), state.group_size, counts)
+        launch = Launch(
+            entry, gemm, scalars, gemm.operands(scalars, counts[2]), state.group_size, counts
+        )
         return launch, [value for kind, value in values if kind == POINTER]
 
     def _operand_span(self, address: int, operand: Operand, commands: Object) -> Span:

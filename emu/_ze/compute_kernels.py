@@ -34,7 +34,10 @@ class Operand(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """A kernel whose arguments are (a, b, c, m, k, n), and for int4 (scales, zeros, group)."""
+    """A kernel whose arguments are (a, b, c, m, k, n), and for int4 (scales, zeros, group).
+
+    The third axis of its grid is a batch, whose matrices follow one another in each operand.
+    """
 
     family: str
     width: int
@@ -47,44 +50,54 @@ class Gemm(NamedTuple):
         if self.family != "dpas":
             return (4, 32) if self.few_rows else (64, 64)
         if self.few_rows:
-            return 8, 4 * self.width
+            return 8, 2 * self.width
         rows, widths = {None: (32, 8), "residue": (16, 8), "int4": (24, 4)}[self.form]
         return rows, widths * self.width
 
     def check_grid(self, scalars: Sequence[int], counts: Sequence[int]) -> None:
         (m, _, n, *_), (rows, columns) = scalars, self.tile()
-        if counts[0] * columns < n or counts[1] * rows < m:
+        down = 1 if self.family == "dpas" and self.few_rows else counts[1]
+        if counts[0] * columns < n or down * rows < m:
             raise Misuse(
                 f"{counts} groups of {rows} x {columns} leave part of C[{m},{n}] unwritten"
             )
 
-    def operands(self, scalars: Sequence[int]) -> list[Operand]:
+    def operands(self, scalars: Sequence[int], count: int) -> list[Operand]:
         """In the order of the pointer arguments; the third is the one that is written."""
         if 0 in scalars:
             raise Misuse(f"the sizes {tuple(scalars)} must not be 0")
-        (m, k, n, *more), (name, size) = scalars, _TYPES[self.element]
+        return [each._replace(shape=(count, *each.shape)) for each in self._matrices(*scalars)]
+
+    def _matrices(self, m: int, k: int, n: int, group: int = 0) -> list[Operand]:
+        name, size = _TYPES[self.element]
         a = Operand("a", (m, k), name, size, size)
         b = Operand("b", (k, n), name, size, size)
         c = Operand("c", (m, n), "int32" if name == "int8" else "float32", 4, 4)
         if self.family == "dp4a":
             a = a._replace(shape=(m, ceil(k / 4) * 4), alignment=4)
             b = b._replace(shape=(ceil(k / 4), n, 4), alignment=4)
-        elif self.family == "dpas" and self.form != "residue":
+        elif self._in_blocks:
             steps, width = ceil(k * size / 32), self.width
-            a = a._replace(shape=(ceil(m / 8), steps, 8, 32 // size), alignment=4)
+            # With few rows, a step has only those, and the last read still takes eight.
+            lines = steps * m + 8 - m if self.few_rows else ceil(m / 8) * steps * 8
+            a = a._replace(shape=(lines, 32 // size), alignment=4)
             b = b._replace(shape=(ceil(n / width), steps * 8, width, 4 // size), alignment=4)
         if self.form != "int4":
             return [a, b, c]
-        (group,) = more
         if group % 16:
             raise Misuse(f"group is {group}, which is not a multiple of 16")
+        width = self.width or n
         return [
             a,
-            Operand("b", (ceil(k / 16) * 2, n), "uint32", 4, 4),
+            Operand("b", (ceil(n / width), ceil(k / 16) * 2, width), "uint32", 4, 4),
             c,
             Operand("scales", (ceil(k / group), n), "float32", 4, 4),
             Operand("zeros", (ceil(k / group), n), "int8", 1, 1),
         ]
+
+    @property
+    def _in_blocks(self) -> bool:
+        return self.family == "dpas" and self.form != "residue"
 
     def compute(
         self,
@@ -93,16 +106,20 @@ class Gemm(NamedTuple):
         product: Callable[[Array, Array], Array],
     ) -> None:
         """Padding along K takes part, as it does on a GPU, so nonzero padding changes the sums."""
-        (m, _, n, *more), (a, b, c, *quantisation) = scalars, arrays
-        if a.ndim == 4:
-            a = a.swapaxes(1, 2).reshape(len(a) * 8, -1)[:m]
-        if self.form == "int4":
-            b = _decoded(b, quantisation[0], quantisation[1], more[0], a.shape[1])
-        elif b.ndim == 4:
-            b = b.transpose(1, 3, 0, 2).reshape(a.shape[1], -1)[:, :n]
-        elif b.ndim == 3:
-            b = b.swapaxes(1, 2).reshape(-1, n)
-        c[...] = product(a, b)
+        m, k, n, *more = scalars
+        for a, b, c, *quantisation in zip(*arrays, strict=True):
+            if self._in_blocks:
+                steps, height = ceil(k / a.shape[1]), m if self.few_rows else 8
+                blocks = a[: ceil(m / 8) * steps * height].reshape(-1, steps, height, a.shape[1])
+                a = blocks.swapaxes(1, 2).reshape(-1, steps * a.shape[1])[:m]
+            if self.form == "int4":
+                words = b.swapaxes(0, 1).reshape(b.shape[1], -1)[:, :n]
+                b = _decoded(words, quantisation[0], quantisation[1], more[0], a.shape[1])
+            elif b.ndim == 4:
+                b = b.transpose(1, 3, 0, 2).reshape(a.shape[1], -1)[:, :n]
+            elif b.ndim == 3:
+                b = b.swapaxes(1, 2).reshape(-1, n)
+            c[...] = product(a, b)
 
 
 def _decoded(words: Array, scales: Array, zeros: Array, group: int, k: int) -> Array:

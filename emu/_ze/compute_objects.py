@@ -43,6 +43,9 @@ class ObjectRuntime(DiscoveryRuntime):
         self._numbers = count(0x100000, 0x10)  # never reused, so a stale handle is always caught
         self._memory = AddressSpace()
         self._queues: list[Queue] = []
+        #: The contexts that a reset has made invalid, and whether it has been asked about since.
+        self._lost: set[Object] = set()
+        self._reset_unconfirmed = False
 
     def live(self) -> dict[str, int]:
         with self._lock:
@@ -59,18 +62,34 @@ class ObjectRuntime(DiscoveryRuntime):
         self._store_handle(out, number)
         return 0
 
-    def _find(self, handle: Any, kind: str) -> Object:
+    def _find(self, handle: Any, kind: str, *, to_free: bool = False) -> Object:
         found = self._objects.get(self._address(handle))
         if found is None or found.kind != kind:
             raise Misuse(f"{self._address(handle):#x} is not a live {kind}")
+        if not to_free:
+            self._refuse_if_lost(found)
         return found
 
+    def _refuse_if_lost(self, found: Object) -> None:
+        while found.parent is not None:
+            found = found.parent
+        if found in self._lost:
+            raise self.refusal("DEVICE_LOST", "the context is from before the GPU was reset")
+
+    def _reset(self) -> None:
+        self._lost = {each for each in self._objects.values() if each.kind == "context"}
+        self._reset_unconfirmed = True
+        for queue in self._queues:
+            queue.discard()
+
     def _destroy(self, handle: Any, kind: str) -> int:
-        found = self._find(handle, kind)
+        """In a lost context it reports that, as every call does, but only after freeing."""
+        found = self._find(handle, kind, to_free=True)
         for each in self._resources():
             if each.parent is found:
                 raise Misuse(f"the {kind} still has its {each.kind}")
         del self._objects[self._address(handle)]
+        self._refuse_if_lost(found)
         return 0
 
     def _pending(self, but: Queue | None = None) -> list[Command]:
@@ -82,9 +101,18 @@ class ObjectRuntime(DiscoveryRuntime):
 
     # Contexts and memory.
 
+    def zeDeviceGetStatus(self, device: Any) -> int:
+        self.device(device)
+        self._reset_unconfirmed = False
+        if self.release.number <= (22, 43):
+            raise self.refusal("UNSUPPORTED_FEATURE")
+        return 0
+
     def zeContextCreate(self, driver: Any, description: Any, out: Any) -> int:
         self.driver(driver)
         self.struct(description, "CONTEXT_DESC")
+        if self._reset_unconfirmed:
+            raise self.refusal("DEVICE_LOST", "after a reset, zeDeviceGetStatus must come first")
         return self._create(out, "context", None, None)
 
     def zeContextDestroy(self, context: Any) -> int:
@@ -104,7 +132,7 @@ class ObjectRuntime(DiscoveryRuntime):
         return self._allocate("host memory", context, size, alignment, out)
 
     def _allocate(self, kind: str, context: Any, size: int, alignment: int, out: Any) -> int:
-        owner, used = self._find(context, "context"), self._memory.used
+        owner = self._find(context, "context")
         if not out:
             raise Misuse("the pointer for the new memory is NULL")
         if not 0 < size <= self.gpu.max_allocation:
@@ -112,20 +140,27 @@ class ObjectRuntime(DiscoveryRuntime):
         if alignment & (alignment - 1):
             raise self.refusal("UNSUPPORTED_ALIGNMENT")
         if self.gpu.integrated or kind == "device memory":
-            taken = sum(used.values()) if self.gpu.integrated else used[kind]
-            if taken + size > self.memory_size:
+            if size > self.memory_size:
                 raise self.refusal(f"OUT_OF_{kind.replace(' ', '_').upper()}")
+            if self._allocated() + size > self.memory_size:  # the driver never checks the total
+                self._report_misuse("zeMemAlloc", "the GPU's memory is overcommitted, so it pages")
         self._store_handle(out, self._memory.allocate(kind, owner, size, alignment))
         return 0
 
+    def _allocated(self) -> int:
+        used = self._memory.used
+        return sum(used.values()) if self.gpu.integrated else used["device memory"]
+
     def zeMemFree(self, context: Any, pointer: Any) -> int:
+        owner = self._find(context, "context", to_free=True)
         found = self._memory.allocations.get(self._address(pointer))
-        if found is None or found.parent is not self._find(context, "context"):
+        if found is None or found.parent is not owner:
             raise Misuse(f"{self._address(pointer):#x} is not a live allocation of this context")
         for command in self._pending():
             if any(span.allocation is found for span in command.spans):
                 raise Misuse("a command that was not waited for still uses this memory")
         self._memory.free(found)
+        self._refuse_if_lost(owner)
         return 0
 
     # Modules.
@@ -181,7 +216,7 @@ class ObjectRuntime(DiscoveryRuntime):
         return self._create(out, "kernel", owner, KernelState(owner.state[name]))
 
     def zeKernelDestroy(self, kernel: Any) -> int:
-        found = self._find(kernel, "kernel")
+        found = self._find(kernel, "kernel", to_free=True)
         if any(command.kernel is found for command in self._pending()):
             raise Misuse("a launch of this kernel was not waited for")
         return self._destroy(kernel, "kernel")

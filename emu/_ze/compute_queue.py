@@ -49,16 +49,16 @@ class Queue:
         self.pending.append(command)
         if not self.in_order:
             self.unordered.append(command)
-        if self.synchronous:
-            self.drain()
-            return
         for span in command.reads.values():
-            if span.allocation.kind == "host memory":
+            if span.allocation.kind == "host memory" and not self.synchronous:
                 self.snapshots.append((span, span.data.copy()))
+
+    def discard(self) -> None:
+        self.pending, self.unordered, self.snapshots = [], [], []
 
     def drain(self) -> None:
         pending, snapshots = self.pending, self.snapshots
-        self.pending, self.unordered, self.snapshots = [], [], []
+        self.discard()
         if not all(np.array_equal(span.data, before) for span, before in snapshots):
             raise Misuse("the host changed memory that a command was still to read")
         for command in pending:

@@ -14,14 +14,18 @@ GPU_DRIVER, NPU_DRIVER = 0xD100, 0xD200
 # Tile t of the GPU has the handle GPU + 1 + t.
 GPU, NPU = 0xDE00, 0xDF00
 
-#: The loaders that came with driver releases before 24.35 lack these.
-_SINCE_24_35 = ("zeInitDrivers", "zeCommandListHostSynchronize", "zeDriverGetLastErrorDescription")
+#: The oldest of our releases whose loader has each of these.
+_SINCE = {
+    "zeCommandListHostSynchronize": (23, 22),
+    "zeInitDrivers": (24, 35),
+    "zeDriverGetLastErrorDescription": (24, 35),
+}
 
 
 class DiscoveryRuntime(Runtime):
     """One GPU. `extension` is False, True or a header's numbering, "1.16" or "1.17". `tiles` above
     1 gives it sub-devices, `npu` adds an Intel NPU, and `ip_version` replaces its generation.
-    `used_memory` is how many bytes the driver reports as taken; at 0 it cannot tell.
+    `used_memory` is how many bytes other programs hold.
     """
 
     header = HEADER
@@ -66,6 +70,10 @@ class DiscoveryRuntime(Runtime):
     @property
     def memory_size(self) -> int:
         return self.gpu.memory if self.faults.memory is None else self.faults.memory
+
+    def _allocated(self) -> int:
+        """The bytes of the GPU's memory that have been allocated through this runtime."""
+        return 0
 
     def refusal(self, name: str, reason: str = "") -> Refusal:
         """The failure ZE_RESULT_ERROR_`name`, to raise."""
@@ -116,8 +124,7 @@ class DiscoveryRuntime(Runtime):
         out[0] = self.ffi.cast(self.ffi.typeof(out).item, number)
 
     def _exports(self, name: str) -> bool:
-        too_new = name in _SINCE_24_35 and self.release.number < (24, 35)
-        return super()._exports(name) and not too_new
+        return super()._exports(name) and self.release.number >= _SINCE.get(name, (0, 0))
 
     def _on_failure(self, name: str, code: int, reason: str) -> None:
         self._last_error = self.ffi.new("char[]", reason.encode())
@@ -200,10 +207,6 @@ class DiscoveryRuntime(Runtime):
         self._store_handle(_required(root), GPU if is_tile else 0)
         return 0
 
-    def zeDeviceGetStatus(self, device: Any) -> int:
-        self.device(device)
-        return 0
-
     def zeDeviceGetProperties(self, device: Any, properties: Any) -> int:
         number, gpu = self.device(device), self.gpu
         in_hertz = (
@@ -243,7 +246,7 @@ class DiscoveryRuntime(Runtime):
         if self.release.number >= (26, 18):
             stype = self.lib.ZE_STRUCTURE_TYPE_DEVICE_USABLEMEM_SIZE_EXT_PROPERTIES
             kind = "ze_device_usablemem_size_ext_properties_t"
-            free = max(self.memory_size - self.used_memory, 0)
+            free = max(self.memory_size - self.used_memory - self._allocated(), 0)
             self._fill_chained(properties, stype, kind, currUsableMemSize=free)
         return 0
 

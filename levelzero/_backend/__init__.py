@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
+from levelzero._backend.memory import Memory
 from levelzero._backend.selection import select
 from levelzero._backend.session import Session
-from levelzero._backend.tiling import Tiling, int4_group, tile_matrix
+from levelzero._backend.tiling import Tiling, int4_group, tile
 from levelzero._backend.weight import GpuWeight
 from levelzero._probe.discovery import FoundDevice
 from npumat._arrays import check_options, whole_number
@@ -31,29 +33,30 @@ class LevelZeroBackend(Backend):
         self._record = gpu.record
         self._library = lib.path
         self._programs = {program.mode: program for program in select(gpu.record)}
-        self._session = Session(lib, gpu, memory_limit)
+        self._session = Session(lib, gpu)
+        self._memory = Memory(self._session, lib, gpu.record, memory_limit)
 
     def modes(self) -> Sequence[Mode]:
         return tuple(self._programs)
 
     def check(self, mode: Mode, b: Any) -> None:
-        self._session.check_room(self._tiling(mode, b))
+        self._memory.check_room(self._tiling(mode, b))
 
     def load(self, mode: Mode, b: Any, *, keep: bool) -> Weight:
-        tiled, session = self._tiling(mode, b), self._session
-        session.make_room(tiled)
-        session.build(tiled.program)
-        weight = GpuWeight(session, tiled, reuse=not keep and session.memory_limit is None)
+        tiling = self._tiling(mode, b)
+        self._memory.make_room(tiling)
+        self._session.build(tiling.program)
+        weight = GpuWeight(self._session, self._memory, tiling, reuse=not keep)
         with on_error(weight.close):
-            weight.upload(b.rows(0) if tiled.groups else b)
+            weight.upload(b)
         return weight
 
+    load_batch = load
+
     def _tiling(self, mode: Mode, b: Any) -> Tiling:
-        program, groups = self._programs[mode], 0
-        if program.layout == "int4":
-            rows = b.rows(0)
-            groups = -(-rows.length // int4_group(rows))
-        return tile_matrix(program, b.shape[0], b.shape[1], groups, self._session.largest_buffer)
+        program, (*batch, k, n) = self._programs[mode], b.shape
+        group = int4_group(b.rows(-2)) if program.layout == "int4" else 0
+        return tile(program, (prod(batch), k, n), group, self._memory.largest_buffer)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -64,7 +67,9 @@ class LevelZeroBackend(Backend):
         }
 
     def stats(self) -> Mapping[str, float]:
-        return self._session.stats()
+        session = self._session
+        return {"handles": len(session.owned), "bytes": self._memory.nbytes, **session.seconds}
 
     def close(self) -> None:
+        self._memory.close()
         self._session.close()

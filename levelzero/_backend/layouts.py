@@ -1,8 +1,9 @@
-"""Puts A and B in the layouts that the kernels read, and takes B out again. Pure NumPy."""
+"""Puts A and B in the layouts that the kernels read, and takes B out again. Pure NumPy.
+
+Every operand here is a batch, with one leading axis.
+"""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,19 +14,15 @@ from npumat._kernels.elementwise import convert, padded
 from npumat.backend import QuantizedRows
 
 _STEP_BYTES = 32  # of one row or column, in one DPAS
+_STEP = np.dtype(f"V{_STEP_BYTES}")
 _BLOCK_ROWS = 8
 #: int4 groups are whole DPAS steps.
 GROUP_MULTIPLE = 16
 #: Where arrays share an allocation, each starts on a multiple of this.
 ALIGNMENT = 64
 _SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
-
-
-class Packed(NamedTuple):
-    """The arrays that a kernel takes for B, in one buffer."""
-
-    data: Array
-    offsets: tuple[int, ...] = (0,)
+#: Elements are moved as unsigned integers, which NumPy copies fastest and never changes.
+_BITS = {size: np.dtype(f"u{size}") for size in _SIZES.values()}
 
 
 def _in_blocks(program: Program) -> bool:
@@ -39,102 +36,132 @@ def line_bytes(program: Program, k: int) -> int:
 
 
 def a_bytes(program: Program, m: int, k: int) -> int:
-    return round_up(m, _BLOCK_ROWS if _in_blocks(program) else 1) * line_bytes(program, k)
+    """One matrix. A kernel reads whole blocks, so there is room for their missing rows."""
+    line = line_bytes(program, k)
+    if not _in_blocks(program):
+        return m * line
+    if m < _BLOCK_ROWS:
+        return m * line + (_BLOCK_ROWS - m) * _STEP_BYTES
+    return round_up(m, _BLOCK_ROWS) * line
 
 
-def b_bytes(program: Program, k: int, n: int, groups: int) -> int:
-    if program.layout == "int4":
-        return _int4_offsets(k, n, groups)[-1]
-    return round_up(n, program.width if _in_blocks(program) else 1) * line_bytes(program, k)
+def b_sizes(program: Program, k: int, n: int, groups: int) -> tuple[int, ...]:
+    """The bytes of one matrix in each array that a kernel takes for B."""
+    columns = round_up(n, program.width if _in_blocks(program) else 1)
+    if program.layout == "int4":  # codes, scales and zero points
+        return columns * round_up(k, GROUP_MULTIPLE) // 2, 4 * groups * n, groups * n
+    return (columns * line_bytes(program, k),)
 
 
-def _bits(x: Array) -> Array:
-    """The same elements as unsigned integers, which NumPy copies fastest and never changes."""
-    return x.view(f"u{x.itemsize}")
+def b_offsets(sizes: tuple[int, ...], count: int) -> list[int]:
+    """Where those arrays start in the buffer of `count` matrices, and where the last one ends."""
+    offsets = [0]
+    for size in sizes[:-1]:
+        offsets.append(offsets[-1] + round_up(count * size, ALIGNMENT))
+    return [*offsets, offsets[-1] + count * sizes[-1]]
 
 
-def pack_a(program: Program, a: Array, target: Array) -> None:
-    """Write all of `target`, which is `a_bytes` of uint8."""
-    a, (m, k) = _bits(a), a.shape
-    pitch = line_bytes(program, k) // a.itemsize
-    if _in_blocks(program):
-        rows = round_up(m, _BLOCK_ROWS)
-        steps = padded(a, rows, pitch).view(f"V{_STEP_BYTES}")
-        blocks = steps.reshape(rows // _BLOCK_ROWS, _BLOCK_ROWS, -1).transpose(0, 2, 1)
-        target.view(steps.dtype).reshape(blocks.shape)[...] = blocks
-    else:
-        lines = target.view(a.dtype).reshape(m, pitch)
-        convert(a, a.dtype, lines[:, :k])
-        lines[:, k:] = 0
+class RowPacker:
+    """Writes any A of one `shape` to `target`, which has `a_bytes` of uint8 for each matrix."""
+
+    def __init__(self, program: Program, shape: tuple[int, int, int], target: Array) -> None:
+        count, m, k = shape
+        line = line_bytes(program, k)
+        self._bits = _BITS[_SIZES[program.type]]
+        self._shape = m, line // self._bits.itemsize
+        self._in_blocks = _in_blocks(program)
+        if not self._in_blocks:
+            self._lines = target.view(self._bits).reshape(count, *self._shape)
+            return
+        height, steps = min(m, _BLOCK_ROWS), line // _STEP_BYTES
+        used = target.view(_STEP).reshape(count, -1)[:, : round_up(m, height) * steps]
+        blocks = used.reshape(count, -1, steps, height).swapaxes(2, 3)
+        self._whole_rows = m - m % height
+        self._whole = blocks[:, : m // height]
+        self._ragged = blocks[:, -1, : m % height] if m % height else None
+
+    def pack(self, a: Array) -> None:
+        lines = padded(a.view(self._bits), *self._shape)
+        if not self._in_blocks:
+            convert(lines, self._bits, self._lines)
+            return
+        steps = lines.view(_STEP)
+        if self._ragged is not None:
+            self._ragged[...], steps = steps[:, self._whole_rows :], steps[:, : self._whole_rows]
+        self._whole[...] = steps.reshape(self._whole.shape)
 
 
-def pack_b(program: Program, b: Array) -> Packed:
-    b, (k, n) = _bits(b), b.shape
+def _to_blocks(columns: Array, blocks: Array) -> None:
+    """Write the words [count, N, depth] of whole blocks to [count, N / width, depth, width]."""
+    count, _, depth, width = blocks.shape
+    blocks[...] = columns.reshape(count, -1, width, depth).swapaxes(2, 3)
+
+
+def _from_blocks(blocks: Array, n: int) -> Array:
+    """The inverse, as a new array."""
+    count, _, depth, _ = blocks.shape
+    return blocks.swapaxes(2, 3).copy().reshape(count, -1, depth)[:, :n]
+
+
+def pack_b(program: Program, b: Array) -> Array:
+    """The bytes of a buffer."""
+    b, (count, k, n) = b.view(_BITS[b.itemsize]), b.shape
     if program.layout == "plain":
         # Never the caller's own memory, which may be a mapped file: Ponte Vecchio fails on those.
-        copy = convert(b, b.dtype, np.empty((k, n), b.dtype))
-        return Packed(copy.reshape(-1).view(np.uint8))
+        return convert(b, b.dtype, np.empty(b.shape, b.dtype)).reshape(-1).view(np.uint8)
     width = program.width or n  # quads are one block
     columns, depth, to_a_word = round_up(n, width), line_bytes(program, k) // 4, 4 // b.itemsize
-    blocks = np.empty((columns // width, depth, width), np.uint32)
-    if abs(b.strides[0]) < abs(b.strides[1]):  # K is the fast axis, so the words exist already
-        words = padded(b.T, columns, depth * to_a_word).view(np.uint32)
-        blocks[...] = words.reshape(-1, width, depth).transpose(0, 2, 1)
+    blocks = np.empty((count, columns // width, depth, width), np.uint32)
+    if abs(b.strides[1]) < abs(b.strides[2]):  # K is the fast axis, so the words exist already
+        _to_blocks(padded(b.swapaxes(1, 2), columns, depth * to_a_word).view(np.uint32), blocks)
     else:
-        lines = padded(b, depth * to_a_word, columns).reshape(depth, to_a_word, -1, width)
+        lines = padded(b, depth * to_a_word, columns).reshape(count, depth, to_a_word, -1, width)
         for i in range(to_a_word):
-            blocks.view(b.dtype)[..., i::to_a_word] = lines[:, i].transpose(1, 0, 2)
-    return Packed(blocks.reshape(-1).view(np.uint8))
+            blocks.view(b.dtype)[..., i::to_a_word] = lines[:, :, i].swapaxes(1, 2)
+    return blocks.reshape(-1).view(np.uint8)
 
 
-def unpack_b(program: Program, data: Array, k: int, n: int) -> Array:
-    dtype = by_name(program.type)
+def unpack_b(program: Program, data: Array, shape: tuple[int, int, int]) -> Array:
+    (count, k, n), dtype = shape, by_name(program.type)
     if program.layout == "plain":
-        return data.view(dtype).reshape(k, n)
+        return data.view(dtype).reshape(shape)
     depth = line_bytes(program, k) // 4
-    blocks = data.view(np.uint32).reshape(-1, depth, program.width or n)
-    columns = np.ascontiguousarray(blocks.transpose(0, 2, 1)).reshape(-1, depth)
-    return columns.view(dtype)[:n, :k].T
+    blocks = data.view(np.uint32).reshape(count, -1, depth, program.width or n)
+    return _from_blocks(blocks, n).view(dtype)[..., :k].swapaxes(1, 2)
 
 
-def _int4_offsets(k: int, n: int, groups: int) -> tuple[int, int, int, int]:
-    """Where the codes, the scales and the zero points start, and where they end."""
-    scales = round_up(round_up(k, GROUP_MULTIPLE) // 2 * n, ALIGNMENT)
-    zeros = scales + round_up(4 * groups * n, ALIGNMENT)
-    return 0, scales, zeros, zeros + groups * n
-
-
-def _int4_parts(data: Array, k: int, n: int, groups: int) -> tuple[Array, Array, Array]:
-    """Views of the words of codes, the scales and the zero points, each with N first."""
-    _, scales, zeros, _ = _int4_offsets(k, n, groups)
-    words = round_up(k, GROUP_MULTIPLE) // 8
+def _int4_arrays(program: Program, data: Array, rows: QuantizedRows) -> tuple[Array, Array, Array]:
+    """Views of the buffer for `rows`: blocks of codes, and scales and zero points like theirs."""
+    count, n, groups = rows.scales.shape
+    sizes = b_sizes(program, rows.length, n, groups)
+    places = zip(b_offsets(sizes, count)[:-1], sizes, strict=True)
+    codes, scales, zeros = (data[start : start + count * size] for start, size in places)
+    depth = round_up(rows.length, GROUP_MULTIPLE) // 8
     return (
-        data[: 4 * words * n].view(np.uint32).reshape(words, n).T,
-        data[scales : scales + 4 * groups * n].view(np.float32).reshape(groups, n).T,
-        data[zeros:].view(np.int8).reshape(groups, n).T,
+        codes.view(np.uint32).reshape(count, -1, depth, program.width or n),
+        scales.view(np.float32).reshape(count, groups, n).swapaxes(1, 2),
+        zeros.view(np.int8).reshape(count, groups, n).swapaxes(1, 2),
     )
 
 
-def pack_int4(rows: QuantizedRows) -> Packed:
-    n, groups = rows.scales.shape
-    *offsets, size = _int4_offsets(rows.length, n, groups)
-    data = np.zeros(size, np.uint8)
-    words, scales, zeros = _int4_parts(data, rows.length, n, groups)
-    words[...] = padded(rows.data, n, 4 * words.shape[1]).view(np.uint32)
+def pack_int4(program: Program, rows: QuantizedRows) -> Array:
+    """The bytes of a buffer."""
+    count, n, groups = rows.scales.shape
+    data = np.zeros(b_offsets(b_sizes(program, rows.length, n, groups), count)[-1], np.uint8)
+    blocks, scales, zeros = _int4_arrays(program, data, rows)
+    _, across, depth, width = blocks.shape
+    _to_blocks(padded(rows.data, across * width, 4 * depth).view(np.uint32), blocks)
     scales[...] = rows.scales.astype(np.float32)
     if rows.zero_points is not None:
         zeros[...] = rows.zero_points
-    return Packed(data, tuple(offsets))
+    return data
 
 
-def unpack_int4(like: QuantizedRows, parts: list[tuple[Array, int]]) -> QuantizedRows:
-    """The rows in (buffer, columns) parts. `like` has their types and sizes along K."""
-    views = [_int4_parts(data, like.length, n, like.scales.shape[1]) for data, n in parts]
-    words, scales, zeros = (
-        np.ascontiguousarray(np.concatenate(each)) for each in zip(*views, strict=True)
-    )
-    return like._replace(
-        data=words.view(np.uint8)[:, : like.data.shape[1]].copy(),
-        scales=scales.astype(like.scales.dtype),
-        zero_points=None if like.zero_points is None else zeros,
-    )
+def unpack_int4(program: Program, data: Array, rows: QuantizedRows) -> None:
+    """Fill the arrays of `rows` from a buffer."""
+    blocks, scales, zeros = _int4_arrays(program, data, rows)
+    _, n, length = rows.data.shape
+    rows.data[...] = _from_blocks(blocks, n).view(np.uint8)[..., :length]
+    rows.scales[...] = scales
+    if rows.zero_points is not None:
+        rows.zero_points[...] = zeros

@@ -1,115 +1,128 @@
-"""A matrix B that stays on the GPU, and the launches that multiply by it."""
+"""A matrix B, or a batch of them, that stays on the GPU."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from levelzero._backend import layouts
-from levelzero._backend.session import Session, Workspace
-from levelzero._backend.tiling import Tiling, int4_group
+from levelzero._backend.launches import Step, plan_steps
+from levelzero._backend.memory import Memory
+from levelzero._backend.session import Session
+from levelzero._backend.tiling import Tiling, length
+from levelzero._kernels import FEW_ROWS
+from levelzero._objects.command_checks import checked_copy
 from levelzero._objects.handles import Buffer
 from npumat import AffineArray
-from npumat._dtypes import Array
+from npumat._dtypes import Array, by_name
 from npumat.backend import QuantizedRows, Weight
 
 
-class _Panel(NamedTuple):
-    columns: slice
-    memory: Buffer
-    #: Where the kernel's arrays start in it.
-    offsets: tuple[int, ...]
-
-    @property
-    def n(self) -> int:
-        return int(self.columns.stop - self.columns.start)
-
-
 class GpuWeight(Weight):
-    """With `reuse`, its memory comes from the session's spare buffer, and goes back there."""
+    """With `reuse`, its memory comes from the spare buffer, and goes back there."""
 
-    def __init__(self, session: Session, tiling: Tiling, *, reuse: bool) -> None:
+    def __init__(self, session: Session, memory: Memory, tiling: Tiling, *, reuse: bool) -> None:
         self.tiling = tiling
         self.nbytes = tiling.nbytes
         self._session = session
-        self._reuse = reuse and tiling.columns == tiling.n
-        self._panels: list[_Panel] = []
-        self._like: QuantizedRows | None = None  # an int4 weight without its rows
-        session.count_weight(tiling, 1)
+        self._memory = memory
+        self._reuse = reuse and len(tiling.panels) == 1
+        self._buffers: list[Buffer] = []  # one for each panel
+        self._batch: tuple[int, ...] = ()
+        self._like: QuantizedRows | None = None  # an int4 weight without its matrices
+        memory.count_weight(tiling, 1)
 
-    def upload(self, b: Array | QuantizedRows) -> None:
-        started = perf_counter()
-        for columns in self.tiling.panels:
-            if isinstance(b, QuantizedRows):
-                self._like = b.select(np.arange(0))
-                packed = layouts.pack_int4(b.select(columns))
+    def upload(self, b: Any) -> None:
+        started, session, tiling = perf_counter(), self._session, self.tiling
+        self._batch = b.shape[:-2]
+        if tiling.group:
+            b = _each_array(b.rows(-2), lambda x: x.reshape(tiling.count, *x.shape[-2:]))
+            self._like = b.select(np.arange(0))
+        else:
+            b = b.reshape(tiling.count, tiling.k, tiling.n)
+        for matrices, columns, *_ in tiling.panels:
+            if tiling.group:
+                data = layouts.pack_int4(tiling.program, b.select((matrices, columns)))
             else:
-                packed = layouts.pack_b(self.tiling.program, b[:, columns])
-            memory = self._session.allocate(packed.data.nbytes, reuse=self._reuse)
-            self._panels.append(_Panel(columns, memory, packed.offsets))
-            with self._session.commands() as commands:
-                commands.copy(memory, packed.data)
-        self._session.seconds["pack_seconds"] += perf_counter() - started
+                data = layouts.pack_b(tiling.program, b[matrices, :, columns])
+            self._buffers.append(self._memory.allocate(data.nbytes, reuse=self._reuse))
+            session.commands()._run([checked_copy(session.context, self._buffers[-1], data)])
+        session.seconds["pack_seconds"] += perf_counter() - started
 
     def multiply(self, a: Array, out: Array) -> None:
         self._check_open()
-        tiling, room = self.tiling, self._session.room()
-        step = min(len(a), tiling.rows_at_once(room))
-        workspace = self._session.workspace(tiling.workspace_bytes(step), room)
-        for top in range(0, len(a), step):
-            self._multiply_rows(a[top : top + step], out[top : top + step], workspace)
-
-    def _multiply_rows(self, a: Array, out: Array, workspace: Workspace) -> None:
-        tiling, m, seconds = self.tiling, len(a), self._session.seconds
-        a_bytes, c_offset = layouts.a_bytes(tiling.program, m, tiling.k), tiling.c_offset(m)
-        host, view, device = workspace
-        for panel in self._panels:
-            launch = tiling.program.launch(m, panel.n)
-            kernel = self._session.kernels[launch.entry]
-            b, *more = map(panel.memory.at, panel.offsets)
-            arguments: list[Any] = [device, b, device.at(c_offset), m, tiling.k, panel.n]
-            if self._like is not None:
-                arguments += [*more, int4_group(self._like)]
-            sums = view[c_offset : c_offset + m * panel.n * out.itemsize]
-            first = panel is self._panels[0]
-            with self._session.commands() as commands:
-                started = perf_counter()
-                if first:
-                    layouts.pack_a(tiling.program, a, view[:a_bytes])
-                packed = perf_counter()
-                if first and device is not host:
-                    commands.copy(device, host, a_bytes)
-                commands.launch(kernel, arguments, launch.group_count, launch.group_size)
-                if device is not host:
-                    commands.copy(host.at(c_offset), device.at(c_offset), sums.nbytes)
+        tiling, m, seconds = self.tiling, a.shape[-2], self._session.seconds
+        a, out = a.reshape(tiling.count, m, tiling.k), out.reshape(tiling.count, m, tiling.n)
+        command_list = self._session.commands()
+        for a_index, packer, commands, sums, c_index in self._steps(m):
+            started = perf_counter()
+            if packer is not None:
+                packer.pack(a[a_index])
+            packed = perf_counter()
+            command_list._run(commands)
             done = perf_counter()
-            out[:, panel.columns] = sums.view(out.dtype).reshape(m, panel.n)
+            out[c_index] = sums
             seconds["pack_seconds"] += packed - started
             seconds["run_seconds"] += done - packed
             seconds["unpack_seconds"] += perf_counter() - done
 
+    def _steps(self, m: int) -> list[Step]:
+        tiling, memory, buffers = self.tiling, self._memory, self._buffers
+        steps: list[Step] | None = memory.remembered(buffers[0]).get((tiling, m))
+        if steps is None:
+            room = memory.room()
+            at_once = tiling.at_once(m, room)
+            workspace = memory.workspace(tiling.workspace_bytes(*at_once), room)
+            steps = plan_steps(self._session, tiling, buffers, workspace, m, at_once)
+            known = workspace.steps.setdefault(buffers[0], {})
+            if len(known) > FEW_ROWS:  # enough for a prompt, and every size of a decoding batch
+                del known[next(iter(known))]
+            known[tiling, m] = steps
+        return steps
+
     def read(self) -> Any:
         self._check_open()
-        tiling = self.tiling
-        parts = [(np.empty(tiling.panel_bytes(each.n), np.uint8), each.n) for each in self._panels]
-        with self._session.commands() as commands:
-            for (data, _), panel in zip(parts, self._panels, strict=True):
-                commands.copy(data, panel.memory, data.nbytes)
-        if self._like is not None:
-            return AffineArray.from_rows(layouts.unpack_int4(self._like, parts)).T
-        return np.hstack([layouts.unpack_b(tiling.program, data, tiling.k, n) for data, n in parts])
+        tiling, session = self.tiling, self._session
+        b: Any
+        if self._like is None:
+            b = np.empty((tiling.count, tiling.k, tiling.n), by_name(tiling.program.type))
+        else:
+            b = _each_array(self._like, lambda x: np.empty((tiling.count, *x.shape[1:]), x.dtype))
+        for panel, buffer in zip(tiling.panels, self._buffers, strict=True):
+            matrices, columns, data = (
+                panel.matrices,
+                panel.columns,
+                np.empty(panel.nbytes, np.uint8),
+            )
+            session.commands()._run([checked_copy(session.context, data, buffer, data.nbytes)])
+            if self._like is None:
+                shape = length(matrices), tiling.k, length(columns)
+                b[matrices, :, columns] = layouts.unpack_b(tiling.program, data, shape)
+            else:
+                layouts.unpack_int4(tiling.program, data, b.select((matrices, columns)))
+        if self._like is None:
+            return b.reshape(*self._batch, tiling.k, tiling.n)
+        rows = _each_array(b, lambda x: x.reshape(*self._batch, *x.shape[1:]))
+        return AffineArray.from_rows(rows).T
 
     def _check_open(self) -> None:
-        if not self._panels:
+        if not self._buffers:
             raise ValueError("the weight is closed")
 
     def close(self) -> None:
-        self._session.count_weight(self.tiling, -1)
-        memories = [panel.memory for panel in self._panels]
-        self._panels = []
-        if self._reuse and memories:
-            self._session.recycle(memories[0])
+        self._memory.count_weight(self.tiling, -1)
+        buffers, self._buffers = self._buffers, []
+        if self._reuse and buffers:
+            self._memory.recycle(buffers[0])
         else:
-            self._session.free(*memories)
+            self._memory.free(*buffers)
+
+
+def _each_array(rows: QuantizedRows, change: Callable[[Array], Array]) -> QuantizedRows:
+    zero_points = None if rows.zero_points is None else change(rows.zero_points)
+    return QuantizedRows(
+        rows.format, change(rows.data), change(rows.scales), zero_points, *rows[4:]
+    )

@@ -20,6 +20,8 @@ _HALVES = ("float16", "bfloat16")
 # The blocks of C that one sub-group of dpas.cl holds, down and across.
 _DPAS_BLOCKS = {"blocks": (4, 2), "plain": (2, 2), "int4": (3, 1)}
 _DPAS_SUB_GROUPS = 4
+# With few rows, a group has two blocks of C, and its sub-groups share out K.
+_FEW_ROWS_BLOCKS, _DPAS_SLICES = 2, 16
 
 
 class Launch(NamedTuple):
@@ -49,17 +51,19 @@ class Program(NamedTuple):
     def path(self) -> Path:
         return FOLDER / f"{self.name}.spv"
 
-    def launch(self, m: int, n: int) -> Launch:
-        """The entry point and the grid that cover C[m,n]."""
-        few = m <= FEW_ROWS
-        if self.width:
-            down, across = (1, 1) if few else _DPAS_BLOCKS[self.layout]
-            size = (self.width * _DPAS_SUB_GROUPS, 1, 1)
-            rows, columns = 8 * down, size[0] * across
-        else:
+    def launch(self, m: int, n: int, count: int = 1) -> Launch:
+        """The entry point and the grid that cover `count` matrices C[m,n]."""
+        few, width = m <= FEW_ROWS, self.width
+        if not width:
             size, rows, columns = ((32, 8, 1), 4, 32) if few else ((16, 16, 1), 64, 64)
+        elif few:
+            size, rows, columns = (width * _DPAS_SLICES, 1, 1), 8, width * _FEW_ROWS_BLOCKS
+        else:
+            down, across = _DPAS_BLOCKS[self.layout]
+            size = (width * _DPAS_SUB_GROUPS, 1, 1)
+            rows, columns = 8 * down, size[0] * across
         entry = f"{self.name}_rows" if few else self.name
-        return Launch(entry, size, (-(-n // columns), -(-m // rows), 1))
+        return Launch(entry, size, (-(-n // columns), -(-m // rows), count))
 
 
 def _family(

@@ -4,10 +4,12 @@
 // column i of B and of C, and the i-th part of each row of A. A sub-group keeps several blocks of C
 // in registers.
 //
-// LAYOUT_blocks  A is [m/8][steps][8 rows][32 bytes] and B is [n/WIDTH][steps][8][WIDTH] words, both
-//                padded with zeros, so that one block read fetches an operand.
+// LAYOUT_blocks  A is [m/8][steps][8 rows][32 bytes] and B is [n/WIDTH][steps][8][WIDTH] words, so
+//                that one block read fetches an operand. K is padded with zeros. For NAME_rows, A
+//                is [steps][m rows][32 bytes] and then 8 - m rows more, since each read takes 8.
 // LAYOUT_plain   A and B are row-major and unpadded. The partial tile of 32 along K comes first.
-// LAYOUT_int4    A is in blocks. DPAS takes code - zero, which is exact; the sums are then scaled.
+// LAYOUT_int4    A is in blocks, and B is [n/WIDTH][steps][2][WIDTH] words. DPAS takes code - zero,
+//                which is exact; each group's sums are then scaled.
 
 #include "common.cl"
 
@@ -42,25 +44,44 @@ typedef part_t a_t;
 typedef uint b_t;
 #endif
 
-// The blocks of C that a sub-group holds, down and across, and the sub-groups of a group, across.
+// The blocks of C that a sub-group of NAME holds, down and across, and the sub-groups of a group,
+// which lie side by side.
+#define ACROSS 2
 #if defined LAYOUT_blocks
 #define DOWN 4
-#define ACROSS 2
+#define USED_ACROSS 2
 #elif defined LAYOUT_plain
 #define DOWN 2
-#define ACROSS 2
+#define USED_ACROSS 2
 #else
 #define DOWN 3  // 4 spills on Nova Lake P
-#define ACROSS 1
+#define USED_ACROSS 1
 #endif
 #define SUB_GROUPS 4
+// A group of NAME_rows has one row of ACROSS blocks. Each sub-group sums a slice of K for all of
+// them, and then adds up the slices for one row of one block.
+#define SLICES (8 * ACROSS)
 
 #define LANE get_sub_group_local_id()
+#define STEPS BLOCKS(k, STEP)
 
-// Past the last row or column the loads repeat it, and those sums are never stored. Past the end of
-// K they give zeros, or for int4 a finite B beside a zero A.
+// The part of C that one sub-group computes, counted in blocks, and the rows in a block of A.
+typedef struct {
+    uint top, left, down, across, height;
+} place_t;
+
+#define EACH_DOWN UNROLL for (uint i = 0; i < DOWN; i++) if (i < place.down)
+#define EACH_ACROSS UNROLL for (uint j = 0; j < ACROSS; j++) if (j < place.across)
+#define EACH_BLOCK EACH_DOWN EACH_ACROSS
+
+// Past the last row or column the loads give any values, and those sums are never stored. Past the
+// end of K they give zeros, or for int4 a finite B beside a zero A.
 
 #ifdef LAYOUT_plain
+
+#define A_SIZE(height) (m * k)
+#define B_SIZE (k * n)
+#define RESIDUE (k % 32)
 
 // `count` elements from `first`, `stride` apart, in one word. `at` is the first one's place in K.
 INLINE uint gather(global const ushort *first, uint stride, uint count, uint at, uint end,
@@ -71,7 +92,7 @@ INLINE uint gather(global const ushort *first, uint stride, uint count, uint at,
     return word;
 }
 
-INLINE a_block_t load_a(PARAMETERS, uint block, uint at, uint end, bool partial) {
+INLINE a_block_t load_a(PARAMETERS, uint block, uint height, uint at, uint end, bool partial) {
     uint count = STEP / WIDTH;
 #define PART(i) gather(a + min(block * 8 + i, m - 1) * k, 1, count, at + LANE * count, end, partial)
     return (a_block_t)(EIGHT(PART));
@@ -85,72 +106,36 @@ INLINE int8 load_b(PARAMETERS, uint block, uint at, uint end, bool partial) {
 
 #else
 
-INLINE uint block_offset(uint block, uint blocks, uint k, uint at) {
-    return (min(block, blocks - 1) * BLOCKS(k, STEP) + at / STEP) * 8 * WIDTH;
-}
-
-INLINE a_block_t load_a(PARAMETERS, uint block, uint at, uint end, bool partial) {
-    return AS_A_BLOCK(READ_A(a + block_offset(block, BLOCKS(m, 8), k, at)));
-}
-
-#ifdef LAYOUT_blocks
-
-INLINE int8 load_b(PARAMETERS, uint block, uint at, uint end, bool partial) {
-    return as_int8(intel_sub_group_block_read8(b + block_offset(block, BLOCKS(n, WIDTH), k, at)));
-}
-
+#ifdef LAYOUT_int4
+#define B_WORDS 2  // of one column, in a step
 #else
-
-// The power of two in a scale that goes into B, which stays exact. bfloat16 has the range of the
-// sums, so without it they could overflow before a small scale is applied. 16 times it is finite.
-INLINE float early_factor(float scale) {
-#ifdef TYPE_float16
-    return 1;
-#else
-    return as_float(clamp(as_uint(scale) & 0xffu << 23, 1u << 23, 247u << 23));
+#define B_WORDS 8
 #endif
+#define A_SIZE(height) ((BLOCKS(m, 8) * STEPS * (height) + 8 - (height)) * WIDTH)
+#define B_SIZE (BLOCKS(n, WIDTH) * STEPS * B_WORDS * WIDTH)
+#define RESIDUE 0
+
+INLINE global const a_t *a_block(PARAMETERS, uint block, uint height, uint at) {
+    return a + (min(block, BLOCKS(m, 8) - 1) * STEPS + at / STEP) * height * WIDTH;
 }
 
-// The rest of the scale, exactly, which a GPU's division need not give.
-INLINE float late_factor(float scale) {
-    return scale * as_float((254u << 23) - as_uint(early_factor(scale)));
+INLINE global const b_t *b_block(PARAMETERS, uint block, uint at) {
+    return b + (min(block, BLOCKS(n, WIDTH) - 1) * STEPS + at / STEP) * B_WORDS * WIDTH;
 }
 
-// Two neighbouring codes, less the zero point and times `factor`, in A's type.
-INLINE int decode_pair(uint word, uint index, int zero, float factor) {
-    float2 pair = (float2)(code_minus_zero(word, index, zero), code_minus_zero(word, index + 1, zero));
-    pair *= factor;
-#ifdef TYPE_float16
-    ushort2 halves;
-    vstore_half2(pair, 0, (private half *)&halves);
-    return as_int(halves);
-#else
-    return as_int(as_ushort4(pair).odd);
-#endif
+INLINE a_block_t load_a(PARAMETERS, uint block, uint height, uint at, uint end, bool partial) {
+    return AS_A_BLOCK(READ_A(a_block(ARGUMENTS, block, height, at)));
 }
 
 INLINE int8 load_b(PARAMETERS, uint block, uint at, uint end, bool partial) {
-    uint column = min(block * WIDTH + LANE, n - 1);
-    uint low = b[at / 8 * n + column], high = b[(at / 8 + 1) * n + column];
-    uint shared = (end - 1) / group * n + column;
-    int zero = zeros[shared];
-    float factor = early_factor(scales[shared]);
-#define WORD(i) decode_pair(i < 4 ? low : high, 2 * (i % 4), zero, factor)
-    return (int8)(EIGHT(WORD));
+    return as_int8(intel_sub_group_block_read8(b_block(ARGUMENTS, block, at)));
 }
 
 #endif
-#endif
 
-// The part of C that one sub-group computes, counted in blocks.
-typedef struct {
-    uint top, left, down, across;
-} place_t;
-
-#define EACH_BLOCK                               \
-    UNROLL for (uint i = 0; i < DOWN; i++)       \
-        UNROLL for (uint j = 0; j < ACROSS; j++) \
-            if (i < place.down && j < place.across)
+#ifdef LAYOUT_int4
+#include "dpas_int4.cl"
+#else
 
 // Add the products from `start` to `end` along K. `partial` says that this may end within a step.
 INLINE void accumulate(PARAMETERS, place_t place, uint start, uint end, bool partial,
@@ -158,51 +143,58 @@ INLINE void accumulate(PARAMETERS, place_t place, uint start, uint end, bool par
     for (uint at = start; at < end; at += STEP) {
         a_block_t a_blocks[DOWN];
         int8 b_blocks[ACROSS];
-        UNROLL for (uint i = 0; i < DOWN; i++)
-            if (i < place.down) a_blocks[i] = load_a(ARGUMENTS, place.top + i, at, end, partial);
-        UNROLL for (uint j = 0; j < ACROSS; j++)
-            if (j < place.across) b_blocks[j] = load_b(ARGUMENTS, place.left + j, at, end, partial);
+        EACH_DOWN a_blocks[i] = load_a(ARGUMENTS, place.top + i, place.height, at, end, partial);
+        EACH_ACROSS b_blocks[j] = load_b(ARGUMENTS, place.left + j, at, end, partial);
         EACH_BLOCK sums[i][j] = DPAS(a_blocks[i], b_blocks[j], sums[i][j]);
     }
 }
 
-INLINE void store(PARAMETERS, uint top, uint column, sum8_t block) {
-    sum_t rows[8];
-    vstore8(block, 0, rows);
-    UNROLL for (uint i = 0; i < 8; i++)
-        if (top + i < m && column < n) c[(top + i) * n + column] = rows[i];
-}
-
-INLINE void multiply(PARAMETERS, uint down, uint across) {
-    uint sub_group = get_group_id(0) * SUB_GROUPS + get_sub_group_id();
-    place_t place = {get_group_id(1) * down, sub_group * across, down, across};
-    sum8_t sums[DOWN][ACROSS];
-    EACH_BLOCK sums[i][j] = 0;
-
-#if defined LAYOUT_blocks
-    accumulate(ARGUMENTS, place, 0, k, false, sums);
-#elif defined LAYOUT_plain
-    accumulate(ARGUMENTS, place, 0, k % 32, true, sums);
-    accumulate(ARGUMENTS, place, k % 32, k, false, sums);
-#else
-    for (uint start = 0; start < k; start += group) {
-        sum8_t unscaled[DOWN][ACROSS];
-        EACH_BLOCK unscaled[i][j] = 0;
-        accumulate(ARGUMENTS, place, start, min(start + group, k), false, unscaled);
-        EACH_BLOCK {
-            float scale = scales[start / group * n + min((place.left + j) * WIDTH + LANE, n - 1)];
-            sums[i][j] = fma(unscaled[i][j], (float8)late_factor(scale), sums[i][j]);
-        }
-    }
 #endif
 
-    EACH_BLOCK store(ARGUMENTS, (place.top + i) * 8, (place.left + j) * WIDTH + LANE, sums[i][j]);
+// The sums over one of `slices` parts of K. The first also has the residue.
+INLINE void multiply(PARAMETERS, place_t place, uint slice, uint slices,
+                     sum8_t sums[DOWN][ACROSS]) {
+    uint length = BLOCKS(k - RESIDUE, slices * STEP) * STEP, start = RESIDUE + slice * length;
+    EACH_BLOCK sums[i][j] = 0;
+    accumulate(ARGUMENTS, place, 0, slice ? 0 : RESIDUE, true, sums);
+    accumulate(ARGUMENTS, place, start, min(start + length, k), false, sums);
 }
 
-#define ENTRY                                         \
+#define ENTRY(sub_groups)                             \
     __attribute__((intel_reqd_sub_group_size(WIDTH))) \
-    __attribute__((reqd_work_group_size(WIDTH * SUB_GROUPS, 1, 1))) kernel void
+    __attribute__((reqd_work_group_size(WIDTH * sub_groups, 1, 1))) kernel void
 
-ENTRY NAME(PARAMETERS) { multiply(ARGUMENTS, DOWN, ACROSS); }
+ENTRY(SUB_GROUPS) NAME(PARAMETERS) {
+    GO_TO_MATRIX(A_SIZE(8), B_SIZE);
+    uint sub_group = get_group_id(0) * SUB_GROUPS + get_sub_group_id();
+    place_t place = {get_group_id(1) * DOWN, sub_group * USED_ACROSS, DOWN, USED_ACROSS, 8};
+    sum8_t sums[DOWN][ACROSS];
+    multiply(ARGUMENTS, place, 0, 1, sums);
 
-ENTRY JOIN(NAME, _rows)(PARAMETERS) { multiply(ARGUMENTS, 1, 1); }
+    EACH_BLOCK {
+        uint top = (place.top + i) * 8, column = (place.left + j) * WIDTH + LANE;
+        sum_t rows[8];
+        vstore8(sums[i][j], 0, rows);
+        UNROLL for (uint row = 0; row < 8; row++)
+            if (top + row < m && column < n) c[(top + row) * n + column] = rows[row];
+    }
+}
+
+ENTRY(SLICES) JOIN(NAME, _rows)(PARAMETERS) {
+    local sum_t parts[SLICES][8][ACROSS][WIDTH];
+    GO_TO_MATRIX(A_SIZE(m), B_SIZE);
+    place_t place = {0, get_group_id(0) * ACROSS, 1, ACROSS, m};
+    uint slice = get_sub_group_id();
+    sum8_t sums[DOWN][ACROSS];
+    multiply(ARGUMENTS, place, slice, SLICES, sums);
+#define SHARE(row) parts[slice][row][j][LANE] = sums[0][j].s##row
+    EACH_ACROSS EIGHT(SHARE);
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    uint row = slice / ACROSS, block = slice % ACROSS, column = (place.left + block) * WIDTH + LANE;
+    if (row < m && column < n) {
+        sum_t sum = 0;
+        UNROLL for (uint i = 0; i < SLICES; i++) sum += parts[i][row][block][LANE];
+        c[row * n + column] = sum;
+    }
+}

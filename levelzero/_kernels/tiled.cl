@@ -2,7 +2,7 @@
 //
 // LAYOUT_plain  A and B are row-major and unpadded.
 // LAYOUT_quads  int8, four of K to a word: A is [m][k/4], B is [k/4][n]. Compiles to DP4A.
-// LAYOUT_int4   A is plain; B is decoded as it is loaded.
+// LAYOUT_int4   A is plain; B is words [k/8][n], decoded as they are loaded.
 
 #include "common.cl"
 
@@ -24,16 +24,19 @@ typedef ushort a_t;
 #define ITEM(p, i) as_float((uint)p[i] << 16)
 #endif
 
-#ifdef LAYOUT_int4
-typedef uint b_t;
-#else
-typedef a_t b_t;
-#endif
-
 #ifdef LAYOUT_quads
 #define DEPTH BLOCKS(k, 4)
 #else
 #define DEPTH k
+#endif
+
+#ifdef LAYOUT_int4
+typedef uint b_t;
+#define B_DEPTH (BLOCKS(k, 16) * 2)
+#define CODE(word, i) (as_int(word << (28 - 4 * i)) >> 28)
+#else
+typedef a_t b_t;
+#define B_DEPTH DEPTH
 #endif
 
 #define RUN 8  // items of one column that are loaded together
@@ -62,7 +65,7 @@ INLINE sum8_t load_b(PARAMETERS, uint start, uint column) {
     uint word = b[first / 8 * n + column];
     int zero = zeros[shared];
     float scale = scales[shared];
-#define B_ITEM(i) (start + i < k ? code_minus_zero(word, i, zero) * scale : 0)
+#define B_ITEM(i) (start + i < k ? (CODE(word, i) - zero) * scale : 0)
 #else
 #define B_ITEM(i) (start + i < DEPTH ? ITEM(b, (start + i) * n + column) : 0)
 #endif
@@ -89,6 +92,7 @@ INLINE void store(PARAMETERS, uint row, uint column, sum_t sum) {
 
 __attribute__((reqd_work_group_size(SIDE, SIDE, 1))) kernel void NAME(PARAMETERS) {
     local sum_t a_tile[TILE][TILE_DEPTH], b_tile[TILE_DEPTH][TILE];
+    GO_TO_MATRIX(m * DEPTH, B_DEPTH * n);
     uint x = get_local_id(0), y = get_local_id(1), id = y * SIDE + x;
     uint left = get_group_id(0) * TILE, top = get_group_id(1) * TILE;
     sum_t sums[4][4];
@@ -121,6 +125,7 @@ __attribute__((reqd_work_group_size(SIDE, SIDE, 1))) kernel void NAME(PARAMETERS
 // With few rows, reading B is the cost: a group shares K out among its slices, and adds them up.
 __attribute__((reqd_work_group_size(COLUMNS, SLICES, 1))) kernel void JOIN(NAME, _rows)(PARAMETERS) {
     local sum_t parts[SLICES][ROWS][COLUMNS];
+    GO_TO_MATRIX(m * DEPTH, B_DEPTH * n);
     uint x = get_local_id(0), slice = get_local_id(1);
     uint column = get_group_id(0) * COLUMNS + x, top = get_group_id(1) * ROWS;
     sum_t sums[ROWS];

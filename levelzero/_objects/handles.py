@@ -9,18 +9,18 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from levelzero._capi import call, check, new_struct
+from levelzero._capi import call, check, is_lacking, new_struct, result_name
 from levelzero._objects.spirv import read_interface
 from levelzero._probe.discovery import FoundDevice, find_gpu, resolve
 from npumat import DeviceError
 from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array, as_dtype
 from npumat._ffi.handles import Handle
-from npumat._ffi.library import Library
+from npumat._ffi.library import Library, invoke
 from npumat._ffi.owners import Owner, on_error
 
 #: Without a relaxed-limits descriptor and a build flag, kernels go wrong in larger buffers.
@@ -28,13 +28,17 @@ LARGEST_ALLOCATION = 2**32 - 1
 _ALIGNMENT = 64
 # Driver 22.43 claims SPIR-V 1.2, reads 1.4, and exits the process on 1.5.
 _ALWAYS_READ = (1, 4)
+_AFTER_LOSS = (
+    "the GPU hung or was reset, and all that was in its memory is gone. Close this device or "
+    "context, open it again, and prepare the weights anew; if that fails too, restart the process"
+)
 
 
-def created(lib: Library, function: str, kind: str, *arguments: Any) -> Any:
-    """The `kind` that a C function gives through its last argument."""
-    made = lib.ffi.new(f"{kind} *")
-    call(lib, function, *arguments, made)
-    return made[0]
+def release(lib: Library, function: str, *arguments: Any) -> None:
+    """Free something. On a lost device that reports the loss again, which is no failure."""
+    status = invoke(lib, function, *arguments)
+    if status != lib.ZE_RESULT_ERROR_DEVICE_LOST:
+        check(function, status)
 
 
 class Context(Owner):
@@ -58,12 +62,39 @@ class Context(Owner):
 
     def _create(self, lib: Library, gpu: FoundDevice) -> None:
         self._lib, self._device, self._record = lib, gpu.device, gpu.record
+        #: The function that reported DEVICE_LOST, after which nothing in the context is valid.
+        self._lost = ""
+        # After a reset, no context can be made until the device has been asked for its status.
+        status = invoke(lib, "zeDeviceGetStatus", gpu.device)
+        if status and not is_lacking(status):
+            self._fail("zeDeviceGetStatus", status)
         description = new_struct("ze_context_desc_t", "CONTEXT_DESC")
         self._handle = Handle(
             "Level Zero context",
-            lambda: created(lib, "zeContextCreate", "ze_context_handle_t", gpu.driver, description),
-            partial(call, lib, "zeContextDestroy"),
+            lambda: self._new("zeContextCreate", "ze_context_handle_t", gpu.driver, description),
+            partial(release, lib, "zeContextDestroy"),
         )
+
+    def _call(self, function: str, *arguments: Any) -> None:
+        """Call a C function on something of this context."""
+        self._check_alive()
+        if status := invoke(self._lib, function, *arguments):
+            self._fail(function, status)
+
+    def _new(self, function: str, kind: str, *arguments: Any) -> Any:
+        """The `kind` that a C function gives through its last argument."""
+        made = self._lib.ffi.new(f"{kind} *")
+        self._call(function, *arguments, made)
+        return made[0]
+
+    def _check_alive(self) -> None:
+        if self._lost:
+            self._fail(self._lost, self._lib.ZE_RESULT_ERROR_DEVICE_LOST)
+
+    def _fail(self, function: str, status: int, detail: str = "") -> NoReturn:
+        if status == self._lib.ZE_RESULT_ERROR_DEVICE_LOST:
+            self._lost, detail = function, _AFTER_LOSS
+        raise DeviceError(function, status, ", ".join(filter(None, [result_name(status), detail])))
 
 
 class Buffer(Owner):
@@ -81,10 +112,12 @@ class Buffer(Owner):
         with context._handle.borrow() as owner:
             self._handle = Handle(
                 "Level Zero buffer",
-                lambda: created(lib, f"zeMemAlloc{where.title()}", "void *", owner, *request),
-                partial(call, lib, "zeMemFree", owner),
+                lambda: context._new(f"zeMemAlloc{where.title()}", "void *", owner, *request),
+                partial(release, lib, "zeMemFree", owner),
                 [context._handle],
             )
+        self._address = int(lib.ffi.cast("uintptr_t", self._handle.value))
+        self._identity = object()
 
     @property
     def nbytes(self) -> int:
@@ -136,8 +169,8 @@ class Module(Owner):
         with context._handle.borrow() as owner:
             self._handle = Handle(
                 "Level Zero module",
-                lambda: _build(lib, owner, context._device, spirv, flags),
-                partial(call, lib, "zeModuleDestroy"),
+                lambda: _build(context, owner, spirv, flags),
+                partial(release, lib, "zeModuleDestroy"),
                 [context._handle],
             )
 
@@ -147,8 +180,9 @@ class Module(Owner):
         return tuple(self._kernels)
 
 
-def _build(lib: Library, context: Any, device: Any, spirv: bytes, flags: str) -> Any:
-    ffi = lib.ffi
+def _build(context: Context, owner: Any, spirv: bytes, flags: str) -> Any:
+    context._check_alive()
+    lib, ffi = context._lib, context._lib.ffi
     code, options = ffi.from_buffer("uint8_t[]", spirv), ffi.new("char[]", flags.encode())
     description = new_struct(
         "ze_module_desc_t",
@@ -159,10 +193,11 @@ def _build(lib: Library, context: Any, device: Any, spirv: bytes, flags: str) ->
         pBuildFlags=options,
     )
     module, log = ffi.new("ze_module_handle_t *"), ffi.new("ze_module_build_log_handle_t *")
-    status = lib.zeModuleCreate(context, device, description, module, log)
+    status = lib.zeModuleCreate(owner, context._device, description, module, log)
     text = _read_log(lib, log[0]) if status and log[0] else ""
     freed = lib.zeModuleBuildLogDestroy(log[0]) if log[0] else 0
-    check("zeModuleCreate", status, text and f"build log:\n{text}")
+    if status:
+        context._fail("zeModuleCreate", status, text and f"build log:\n{text}")
     if freed:
         lib.zeModuleDestroy(module[0])
         check("zeModuleBuildLogDestroy", freed)
@@ -189,26 +224,45 @@ class Kernel(Owner):
         if name not in module.kernels:
             raise ValueError(f"name must be one of {', '.join(module.kernels)}, not {name!r}")
         self._context, self._name, self._parameters = module._context, name, module._kernels[name]
-        lib = self._context._lib
+        context, lib = self._context, self._context._lib
         text = lib.ffi.new("char[]", name.encode())
         description = new_struct("ze_kernel_desc_t", "KERNEL_DESC", pKernelName=text)
         with module._handle.borrow() as owner:
             self._handle = Handle(
                 "Level Zero kernel",
-                lambda: created(lib, "zeKernelCreate", "ze_kernel_handle_t", owner, description),
-                partial(call, lib, "zeKernelDestroy"),
+                lambda: context._new("zeKernelCreate", "ze_kernel_handle_t", owner, description),
+                partial(release, lib, "zeKernelDestroy"),
                 [module._handle],
             )
+        self._value = self._handle.value
         facts = new_struct("ze_kernel_properties_t", "KERNEL_PROPERTIES")
         with on_error(self.close):
-            call(lib, "zeKernelGetProperties", self._handle.value, facts)
+            context._call("zeKernelGetProperties", self._value, facts)
         size = (facts.requiredGroupSizeX, facts.requiredGroupSizeY, facts.requiredGroupSizeZ)
         self._group_size = size if any(size) else None
         self._spill_bytes: int = facts.spillMemSize
         # Arguments are state of the C kernel, from when they are set until it is launched.
         self._lock = threading.Lock()
         self._group_size_set: Sequence[int] = ()
-        self._scalars_set: dict[int, bytes] = {}
+        self._arguments_set: list[tuple[bytes, object] | None] = [None] * len(self._parameters)
+
+    def _set_up(self, arguments: Sequence[tuple[bytes, object]], size: Sequence[int]) -> Any:
+        """The C kernel, with what differs from the last launch set.
+
+        The caller has borrowed it, and holds its lock and the signals.
+        """
+        context, kernel, known = self._context, self._value, self._arguments_set
+        for index, argument in enumerate(arguments):
+            if known[index] != argument:
+                data, known[index] = argument[0], None
+                if status := context._lib.zeKernelSetArgumentValue(kernel, index, len(data), data):
+                    context._fail("zeKernelSetArgumentValue", status)
+                known[index] = argument
+        if self._group_size_set != size:
+            self._group_size_set = ()
+            context._call("zeKernelSetGroupSize", kernel, *size)
+            self._group_size_set = size
+        return kernel
 
     @property
     def parameters(self) -> tuple[str, ...]:

@@ -44,8 +44,8 @@ def convert(x: Array, dtype: DType, out: Array | None = None) -> Array:
 
 
 def contiguous_rows(x: Array) -> Array:
-    """A matrix, or a copy of it, whose rows are each contiguous."""
-    if x.strides[1] == x.itemsize or x.shape[1] == 1:
+    """Matrices, or a copy of them, whose rows are each contiguous."""
+    if x.strides[-1] == x.itemsize or x.shape[-1] == 1:
         return x
     return convert(x, x.dtype, empty(x.shape, x.dtype))
 
@@ -59,11 +59,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def padded(x: Array, rows: int, columns: int) -> Array:
-    """`x` with zeros below and to the right, and contiguous rows. A copy only if it must be."""
-    if x.shape == (rows, columns):
+    """Matrices with zeros below and to the right, and contiguous rows. Copied only if need be."""
+    if x.shape[-2:] == (rows, columns):
         return contiguous_rows(x)
-    out = np.zeros((rows, columns), x.dtype)
-    convert(x, x.dtype, out[: x.shape[0], : x.shape[1]])
+    out = np.zeros((*x.shape[:-2], rows, columns), x.dtype)
+    convert(x, x.dtype, out[..., : x.shape[-2], : x.shape[-1]])
     return out
 
 

@@ -3,15 +3,16 @@
 import numpy as np
 
 import npumat as nm
+from npumat._devices.guard import load
 from npumat._dtypes import by_name
 from tests.operands import random
 
 
-def weight(mode, k, n, group_size=32, symmetric=False):
+def weight(mode, k, n, group_size=32, symmetric=False, batch=()):
     if mode.b != "affine_int4":
-        return random((k, n), mode.b, 1)
-    values = random((k, n), "float32", 1)
-    return nm.quantize(values, "int4", axis=0, group_size=group_size, symmetric=symmetric)
+        return random((*batch, k, n), mode.b, 1)
+    values = random((*batch, k, n), "float32", 1)
+    return nm.quantize(values, "int4", axis=-2, group_size=group_size, symmetric=symmetric)
 
 
 def values(x):
@@ -19,8 +20,8 @@ def values(x):
 
 
 def multiply(backend, mode, a, b):
-    out = np.full((len(a), b.shape[1]), 77, by_name(mode.c))
-    loaded = backend.load(mode, b, keep=True)
+    out = np.full((*a.shape[:-1], b.shape[-1]), 77, by_name(mode.c))
+    loaded = load(backend, mode, b, True)
     try:
         loaded.multiply(a, out)
     finally:
@@ -31,6 +32,6 @@ def multiply(backend, mode, a, b):
 def assert_right(out, a, b):
     """Integers exactly; floats within the bound of float32 sums in any order."""
     a, b = values(a), values(b)
-    room = 0 if out.dtype.kind == "i" else (len(b) + 2) * 2.0**-24 * (np.abs(a) @ np.abs(b))
+    room = 0 if out.dtype.kind == "i" else (b.shape[-2] + 2) * 2.0**-24 * (np.abs(a) @ np.abs(b))
     wrong = ~(np.abs(out - a @ b) <= room)
     assert not wrong.any(), f"{a.shape} x {b.shape} is wrong at {np.argwhere(wrong)[:4].tolist()}"

@@ -7,14 +7,12 @@ Kernels do not execute there.
 import argparse
 import json
 import re
-import subprocess
-import tempfile
 import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import levelzero
 import npumat as nm
+from benchmarks.intel_kernels import disassembly
 from levelzero._backend import LevelZeroBackend
 from levelzero._capi import call
 from levelzero._probe import chips
@@ -33,18 +31,6 @@ def native_binary(module):
     return bytes(binary)
 
 
-def disassembly(ocloc, binary, device):
-    """Each entry point's assembly. The names of ocloc's files depend on its release."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "module.bin").write_bytes(binary)
-        command = [ocloc, "disasm", "-file", "module.bin", "-device", device, "-dump", "dump"]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        return {
-            path.stem.removeprefix(".text.").removesuffix("_KernelHeap"): path.read_text()
-            for path in Path(folder).glob("dump/*.asm")
-        }
-
-
 def launch_everything(ocloc, ip_version):
     lib, report = levelzero.load(), {}
     gpu = discover(lib)[0]
@@ -55,8 +41,9 @@ def launch_everything(ocloc, ip_version):
         record = replace(record, ip_version=ip_version, dp4a=dp4a, dpas=dpas)
     backend = LevelZeroBackend(lib, gpu._replace(record=record))
     for mode, program in backend._programs.items():
-        for m in (3, 40):
-            multiply(backend, mode, random((m, 70), mode.a), weight(mode, 70, 45))
+        for *batch, m in [(3,), (40,), (2, 3), (2, 400)]:
+            a, b = random((*batch, m, 70), mode.a), weight(mode, 70, 45, batch=batch)
+            multiply(backend, mode, a, b)
         module = backend._session.modules[program]
         for entry in module.kernels:
             report[entry] = {"spill": backend._session.kernels[entry].spill_bytes}

@@ -2,11 +2,13 @@
 
 import ctypes
 import mmap
+from math import prod
 
 import numpy as np
 
 from emu._ze.compute import ComputeRuntime
 from emu._ze.compute_spirv import POINTER, read_entries
+from npumat._kernels.elementwise import aligned_empty
 from tests.levelzero.compute.opencl import cpu
 
 
@@ -22,6 +24,19 @@ def fenced(data):
     before, copy = block[: size - data.size], block[size - data.size : size]
     before[:], copy[:] = 0xFF, data
     return before, copy
+
+
+def run_with_stand_in(launch, run):
+    """Run twice: first to fill the log that dpas_stand_in.cl describes, and then to use it."""
+    width, items = launch.entry.sub_group_size, prod(launch.group_size) * prod(launch.group_count)
+    entries = 8 * (launch.scalars[1] // 16 + 2)  # a lane has up to 8 calls for each step of K
+    log = aligned_empty((items // width, width, entries, 8), np.dtype(np.uint32))
+    calls = log[:, :, 0, 0]
+    for _ in range(2):
+        calls[...] = 0
+        cpu().run(*run, offset=(log.ctypes.data, entries, 0))
+    assert 0 < calls.max() < entries
+    assert (calls == calls[:, :1]).all(), "some lanes of a sub-group missed a DPAS"
 
 
 class ExecutingRuntime(ComputeRuntime):
@@ -44,7 +59,11 @@ class ExecutingRuntime(ComputeRuntime):
             next(addresses) if size == POINTER else next(scalars).to_bytes(size, "little")
             for size in launch.entry.parameters
         ]
-        cpu().run(self.modules[name], name, arguments, launch.group_size, launch.group_count)
+        run = (self.modules[name], name, arguments, launch.group_size, launch.group_count)
+        if launch.entry.dpas:
+            run_with_stand_in(launch, run)
+        else:
+            cpu().run(*run)
         memory[2][:] = copies[2]
         assert all((part == 0xFF).all() for part in before), "it wrote before a buffer"
         assert all(map(np.array_equal, memory, copies)), "it changed an input"

@@ -66,7 +66,7 @@ class OpenCL:
             "clLinkProgram", self.context, 1, self.devices, b"", 2, parts, None, None
         )
 
-    def run(self, spirv, entry, arguments, group_size, group_count):
+    def run(self, spirv, entry, arguments, group_size, group_count, offset=(0, 0, 0)):
         """Launch and wait. An argument is an address, or the bytes of a scalar."""
         kernel = self.create("clCreateKernel", self.program(spirv), entry.encode())
         for index, value in enumerate(arguments):
@@ -75,8 +75,8 @@ class OpenCL:
             else:
                 self.call("clSetKernelArgSVMPointer", kernel, index, pointer(value))
         total = [size * count for size, count in zip(group_size, group_count, strict=True)]
-        grid = ((size_t * 3)(*total), (size_t * 3)(*group_size))
-        self.call("clEnqueueNDRangeKernel", self.queue, kernel, 3, None, *grid, 0, None, None)
+        grid = ((size_t * 3)(*each) for each in (offset, total, group_size))
+        self.call("clEnqueueNDRangeKernel", self.queue, kernel, 3, *grid, 0, None, None)
         self.call("clFinish", self.queue)
         self.call("clReleaseKernel", kernel)
 

@@ -1,6 +1,7 @@
 """The backend over the virtual runtime: its choices, its memory, and its failures."""
 
 import contextlib
+import itertools
 import pickle
 from dataclasses import replace
 
@@ -15,7 +16,6 @@ import npumat as nm
 from levelzero._backend import LevelZeroBackend, layouts, tiling
 from levelzero._backend.selection import select
 from levelzero._kernels import PROGRAMS
-from levelzero._objects import commands
 from levelzero._probe.discovery import discover
 from npumat._quant import wrap_rows
 from tests.levelzero.compute.cases import assert_right, multiply, values, weight
@@ -168,8 +168,11 @@ def test_warm_calls_build_and_allocate_nothing(chip):
         layer(A), nm.matmul(A, B, device=device)
         runtime.calls.clear()
         layer(A)
-        assert runtime.calls["zeCommandListAppendMemoryCopy"] == (0 if chip == "mtl" else 2)
+        assert runtime.calls["zeCommandListAppendMemoryCopy"] == (0 if chip == "mtl" else 1)
         assert runtime.calls["zeCommandListHostSynchronize"] == 1
+        runtime.calls.clear()
+        layer(A)
+        assert runtime.calls.total() == (2 if chip == "mtl" else 3)
         layer(A[:3]), nm.matmul(A, B[:, :50], device=device)
         assert [name for name in runtime.calls if "Create" in name or "Alloc" in name] == []
 
@@ -182,11 +185,15 @@ def test_warm_calls_build_and_allocate_nothing(chip):
     layout=st.sampled_from(["c", "fortran", "stepped", "reversed"]),
     group_size=st.sampled_from([None, 16, 48]),
     symmetric=st.booleans(),
+    batch=st.sampled_from([(), (), (1,), (5,), (2, 3)]),
 )
-def test_any_shape_in_any_size_of_buffer(program, shape, largest, layout, group_size, symmetric):
+def test_any_shape_in_any_size_of_buffer(
+    program, shape, largest, layout, group_size, symmetric, batch
+):
     (m, k, n), mode, runtime = shape, program.mode, emu.runtime(chip_for(program))
     runtime.gpu = runtime.gpu._replace(max_allocation=largest)
-    a, b = laid_out(random((m, k), mode.a), layout), weight(mode, k, n, group_size, symmetric)
+    a = laid_out(random((*batch, m, k), mode.a), layout)
+    b = weight(mode, k, n, group_size, symmetric, batch)
     b = laid_out(b, layout) if isinstance(b, np.ndarray) else b
     with bare_backend(runtime) as backend:
         assert_right(multiply(backend, mode, a, b), a, b)
@@ -197,29 +204,53 @@ def test_any_shape_in_any_size_of_buffer(program, shape, largest, layout, group_
     assert np.array_equal(values(back), values(b))
 
 
+@pytest.mark.parametrize("chip", ["mtl", "bmg"])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_batch_is_one_launch(chip, quantized):
+    a, b = random((4, 50, 3, 40), "float16"), random((4, 50, 40, 7), "float16", 1)
+    b = nm.quantize(b, "int4", axis=-2, group_size=16) if quantized else b
+    with opened(chip) as (device, runtime), nm.prepare(b, device=device) as layer:
+        layer(a)
+        runtime.calls.clear()
+        assert_right(layer(a), a, b)
+        assert_right(nm.matmul(a, b, device=device), a, b)
+        assert runtime.calls["zeCommandListAppendLaunchKernel"] == 2
+
+
+def test_weights_that_take_turns_each_get_their_own_arguments_and_sums():
+    a = random((300, 64), "float16")
+    weights = [B, B[::-1], B[:, :50], INT4]
+    with opened("bmg") as (device, _):
+        layers = [nm.prepare(b, device=device) for b in weights]
+        for m in (1, 2, 1, 300, *range(1, 13), 1):  # the workspace is replaced on the way
+            for layer, b in zip(layers, weights, strict=True):
+                assert_right(layer(a[-m:]), a[-m:], b)
+
+
 def test_a_weight_of_over_4_gib_is_planned_in_panels():
-    plan = tiling.tile_matrix(PROGRAMS[0], 16384, 200_001, 0, tiling.LARGEST_BUFFER)
+    plan = tiling.tile(PROGRAMS[0], (1, 16384, 200_001), 0, tiling.LARGEST_BUFFER)
     assert plan.nbytes > 6 * 10**9
-    assert sum(panel.stop - panel.start for panel in plan.panels) == 200_001
-    assert plan.panel_bytes(plan.columns) <= 2**30
-    rows = plan.rows_at_once(tiling.WORKSPACE)
-    assert tiling.WORKSPACE / 2 < plan.workspace_bytes(rows) <= tiling.WORKSPACE
+    assert sum(tiling.length(panel.columns) for panel in plan.panels) == 200_001
+    assert max(panel.nbytes for panel in plan.panels) <= 2**30
+    at_once = plan.at_once(10**6, tiling.WORKSPACE)
+    assert tiling.WORKSPACE / 2 < plan.workspace_bytes(*at_once) <= tiling.WORKSPACE
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
-@pytest.mark.parametrize(("k", "n"), [(4096, 4096), (16384, 200_001), (100, 10**7), (10**6, 999)])
-def test_no_launch_is_long_enough_for_the_system_to_reset_the_gpu(program, k, n):
-    plan = tiling.tile_matrix(program, k, n, 1, tiling.LARGEST_BUFFER)
-    rows = plan.rows_at_once(tiling.WORKSPACE)
-    assert rows * k * plan.columns <= (2**38 if program.width else 2**34)
-    assert rows >= 1024 or (k, n) != (4096, 4096)
+def test_no_launch_is_long_enough_for_the_system_to_reset_the_gpu(program):
+    shapes = [(1, 4096, 4096), (1, 16384, 200_001), (1, 100, 10**7), (1, 10**6, 999)]
+    for shape, m in itertools.product([*shapes, (500, 2048, 2048)], [64, 10**6]):
+        plan = tiling.tile(program, shape, 128, tiling.LARGEST_BUFFER)
+        count, rows = plan.at_once(m, tiling.WORKSPACE)
+        assert count * rows * plan.k * plan.columns <= (2**38 if program.width else 2**34)
+        assert rows >= min(m, 1024) or shape != shapes[0]
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
 def test_the_driver_is_never_handed_the_callers_weight_which_may_be_a_mapped_file(program):
-    b = random((64, 32), program.type)
+    b = random((1, 64, 32), program.type)
     for laid in (b, np.asfortranarray(b)):
-        assert not np.shares_memory(layouts.pack_b(program, laid).data, laid)
+        assert not np.shares_memory(layouts.pack_b(program, laid), laid)
 
 
 def test_a_k_that_fits_no_buffer_is_refused_without_touching_the_device():
@@ -295,6 +326,24 @@ def test_a_full_device_is_an_error_that_leaves_it_usable(chip):
         assert_right(nm.matmul(A, B, device=device), A, B)
 
 
+@pytest.mark.parametrize("chip", ["mtl", "bmg"])
+def test_weights_beyond_the_gpus_memory_are_refused_before_it_pages(chip):
+    runtime, b = emu.runtime(chip, emu.Faults(memory=2**20)), random((512, 384), "float16")
+    a = random((700, 512), "float16", 1)
+    with opened(chip, runtime) as (first, _), nm.device(f"emu:{chip}", runtime=runtime) as second:
+        layers = [nm.prepare(b, device=device) for device in (first, second)]
+        assert_right(layers[0](a), a, b)
+        for device in (first, second):
+            with pytest.raises(nm.UnsupportedError, match=r"393216 bytes.*the GPU's 1048576 bytes"):
+                nm.prepare(b, device=device)
+        assert str(nm.prepare(b, device=[first, "emu"]).device) == "emu"
+        assert (
+            "do not fit" in nm.explain(a, np.tile(b, 3), device=[first, "emu"]).skipped[str(first)]
+        )
+        layers.pop(0).close()
+        assert_right(nm.matmul(a, b, device=first), a, b)
+
+
 @pytest.mark.parametrize("fault", ["fail", "timeout"])
 @pytest.mark.parametrize(
     ("chip", "version", "name"),
@@ -334,32 +383,6 @@ def test_a_failure_of_each_call_in_turn(chip, version, name, fault):
             break
         assert errors == 1, f"the failure of call {nth} was not reported"
     assert 50 < nth < 999
-
-
-def test_a_wait_that_keeps_failing_frees_nothing_that_the_gpu_may_use(monkeypatch):
-    with opened("bmg") as (device, runtime):
-        nm.matmul(A, B, device=device)
-        with monkeypatch.context() as patch:
-            patch.setattr(runtime.lib, "zeCommandListHostSynchronize", lambda *_: 0x70000001)
-            for _ in range(2):
-                with pytest.raises(nm.DeviceError, match="DEVICE_LOST"):
-                    nm.prepare(B, device=device)
-        assert_right(nm.matmul(A, B, device=device), A, B)
-
-
-def test_a_gpu_that_hangs_is_waited_for_once_and_keeps_its_memory(monkeypatch):
-    runtime, limits = emu.runtime("bmg"), []
-    monkeypatch.setattr(commands, "_abandoned", [])
-    with nm.device("emu:bmg", runtime=runtime) as device:
-        layer = nm.prepare(B, device=device)
-        runtime.lib.zeCommandListHostSynchronize = lambda _, limit: limits.append(limit) or 1
-        for _ in range(2):
-            with pytest.raises(nm.DeviceError, match="not finished within 60 s"):
-                layer(A)
-    assert limits[0] == 60 * 10**9
-    assert not any(limits[1:])
-    assert runtime.live()["device memory"] == 2
-    assert not runtime.misuse
 
 
 def test_flushed_subnormals_reach_the_result():

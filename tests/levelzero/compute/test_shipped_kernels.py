@@ -64,6 +64,20 @@ def test_ragged_shapes(program, runtime, backend):
     assert runtime.executed == {program.name, f"{program.name}_rows"}
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 47, 19), (10, 21, 37)])
+def test_a_batch_is_one_launch(program, runtime, backend, m, k, n):
+    a, b = random((3, m, k), program.type), weight(program.mode, k, n, 16, batch=(3,))
+    assert_right(multiply(backend, program.mode, a, b), a, b)
+    assert runtime.calls["zeCommandListAppendLaunchKernel"] == 1
+
+
+@pytest.mark.parametrize("group_size", [32, 128, None])
+def test_slices_of_a_long_k_start_within_groups(program, backend, group_size):
+    """Each of 16 sub-groups has 80 elements of this K, but for the last two."""
+    a, b = random((2, 1131), program.type), weight(program.mode, 1131, 9, group_size)
+    assert_right(multiply(backend, program.mode, a, b), a, b)
+
+
 @pytest.mark.parametrize("m", [4, 11])
 def test_extreme_values_stay_where_they_belong(program, backend, m):
     k, n, mode = 37, 19, program.mode

@@ -7,13 +7,14 @@ import emu
 from levelzero import Buffer, CommandList, Context, Kernel, Module
 from levelzero._capi import new_struct
 from levelzero._kernels import FOLDER
+from levelzero._objects import commands
 
 
 class Bench:
-    """A 16 x 16 x 16 product, ready to launch."""
+    """A 16 x 16 x 16 product, ready to launch. By default its list is not an in-order one."""
 
-    def __init__(self, chip="bmg", name="portable_f16", group_size=(16, 16, 1)):
-        self.runtime = emu.runtime(chip)
+    def __init__(self, chip="bmg", name="portable_f16", group_size=(16, 16, 1), version="23.26"):
+        self.runtime = emu.runtime(chip, emu.Faults(version=version))
         self.lib, self.ffi = self.runtime.lib, self.runtime.ffi
         context = Context(self.lib)
         module = Module(context, (FOLDER / f"{name}.spv").read_bytes())
@@ -122,6 +123,23 @@ def test_a_barrier_orders_commands():
     assert bench.launch() == 0
     assert bench.lib.zeCommandListAppendBarrier(bench.commands, *bench.no_events) == 0
     assert (bench.copy(bench.device, bench.c, 4), bench.wait()) == (0, 0)
+
+
+@pytest.mark.parametrize(("version", "ordered"), [("23.26", False), ("23.30", True)])
+def test_an_old_driver_ignores_the_in_order_flag(monkeypatch, version, ordered):
+    monkeypatch.setattr(commands, "_has_in_order_lists", lambda _: True)
+    bench = Bench(version=version)
+    assert bench.launch() == 0
+    assert (bench.copy(bench.device, bench.c, 4) == 0) == ordered
+
+
+def test_the_total_of_allocations_is_not_checked_but_reported():
+    runtime = emu.runtime("bmg", emu.Faults(memory=1000))
+    context = Context(runtime.lib)
+    buffers = [Buffer(context, 600), Buffer(context, 400)]
+    assert not runtime.misuse
+    buffers.append(Buffer(context, 1))
+    assert "it pages" in runtime.misuse[0]
 
 
 def test_group_sizes():
