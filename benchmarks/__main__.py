@@ -16,7 +16,7 @@ from benchmarks.report import markdown
 from npumat import _kernels
 
 MODULES = ("headline", "emu_products", "emu_operations", "workloads", "gguf_files")
-MODULES += ("torch_models", "rockchip_host", "calls", "overheads")
+MODULES += ("torch_models", "rockchip_host", "intel_host", "calls", "overheads")
 PACKAGES = ("numpy", "torch", "torchao", "onnxruntime", "llama-cpp-python", "tensorflow-cpu")
 
 
