@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ from npumat.testing import assert_product
 
 #: Ragged, one row, and large enough for several tiles on every device.
 SHAPES = ((1, 33, 7), (17, 192, 130), (70, 1056, 96))
+#: For real devices only. A Battlemage card was reported right at 64 x 64 and wrong at this size.
+LARGE_SHAPE = (512, 512, 512)
 #: Those of AWQ and GPTQ. Vendors have kernels of their own for these, when there are few rows.
 GROUP_SIZES = (64, 128)
 _OPERATIONS = {
@@ -41,8 +43,9 @@ def run_checks(name: str, start: int) -> Iterator[Result]:
         yield {"unavailable": str(error)}
         return
     guard = device._connection
+    shapes = SHAPES if device.emulated else (*SHAPES, LARGE_SHAPE)
     checks: dict[str, Callable[[], Result]] = {
-        str(mode): partial(_check_mode, guard, mode) for mode in guard.modes
+        str(mode): partial(_check_mode, guard, mode, shapes) for mode in guard.modes
     }
     for operation, check in _OPERATIONS.items():
         for dtype in ("float16", "float32"):
@@ -64,11 +67,11 @@ def _check_operation(guard: Guard, check: Callable[..., bool], dtype: str) -> Re
     return {"status": "pass"} if right else {"status": "wrong", "detail": "differs from NumPy"}
 
 
-def _check_mode(guard: Guard, mode: Mode) -> Result:
+def _check_mode(guard: Guard, mode: Mode, shapes: Sequence[tuple[int, int, int]]) -> Result:
     verdicts = {
         shape: first_use.check_product(guard, mode, *shape) for shape in guard.backend.check_shapes
     }
-    for shape in SHAPES:
+    for shape in shapes:
         with suppress(npumat.UnsupportedError):  # the lowering takes another route for such a shape
             verdicts[shape] = first_use.check_product(guard, mode, *shape)
     if wrong := ["x".join(map(str, shape)) for shape, right in verdicts.items() if not right]:

@@ -1,5 +1,9 @@
 import json
 
+import emu
+import npumat as nm
+from levelzero._entry import open_backend
+from npumat._cli.checks import run_checks
 from tests.support import run_python
 
 
@@ -34,6 +38,17 @@ def test_zeros_fail_and_name_the_mode():
     assert done.returncode == 1
     assert "FAIL  int8 x int8 -> int32" in done.stdout
     assert " pass " not in done.stdout
+
+
+def test_a_real_device_that_is_wrong_only_at_512_fails_in_every_kernel(monkeypatch):
+    runtime = emu.runtime("dg2")
+    right = runtime._product
+    monkeypatch.setattr(runtime, "_product", lambda a, b: right(a, b) * (len(a) < 512))
+    with nm.device(open_backend(None, library=runtime.lib)) as device:
+        head, *results = run_checks(device, 0)
+    assert not head["facts"]["emulated"]
+    details = [result["detail"] for result in results if result["status"] != "absent"]
+    assert details == ["differs from NumPy at 512x512x512"] * len(head["facts"]["gpu_kernels"])
 
 
 def test_flushed_subnormals_are_reported_but_pass():
