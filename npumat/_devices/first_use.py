@@ -26,7 +26,7 @@ def check_mode(guard: Guard, mode: Mode) -> bool:
 
 def check_product(guard: Guard, mode: Mode, m: int, k: int, n: int) -> bool:
     """Whether the mode is exactly right on whole numbers, whose sums no order can change."""
-    limit = 4 if mode.c in ("float16", "bfloat16") or k > 1024 else 128
+    limit = _limit(mode, k)
     a, a_values = _activations(mode, m, k, limit)
 
     def is_right(b: Any, b_values: Array) -> bool:
@@ -50,7 +50,8 @@ def check_batch(guard: Guard, mode: Mode) -> bool:
         return as_public(rearrange(rows, lambda part: part.reshape(2, -1, part.shape[-1])))
 
     for m, k, n in guard.backend.check_shapes:
-        (a, x), (b, y) = _activations(mode, 2 * m, k, 4), _operand(mode.b, 2 * n, k, 4, 2)
+        limit = _limit(mode, k)
+        (a, x), (b, y) = _activations(mode, 2 * m, k, limit), _operand(mode.b, 2 * n, k, limit, 2)
         if not _equal(
             multiply(guard, mode, halves(a), swapped(halves(b))), halves(x) @ swapped(halves(y))
         ):
@@ -89,6 +90,11 @@ def pattern(rows: int, columns: int, limit: int, seed: int) -> Array:
     index = np.arange(rows * columns, dtype=np.uint64).reshape(rows, columns) + np.uint64(seed)
     mixed = index * index * np.uint64(0x9E3779B97F4A7C15) + index * np.uint64(0xC2B2AE3D27D4EB4F)
     return (mixed >> np.uint64(40)).astype(np.int64) % (2 * limit) - limit
+
+
+def _limit(mode: Mode, k: int) -> int:
+    """A bound on the operands that keeps the sums exact, and shows if they pass through 16 bits."""
+    return 4 if mode.c in ("float16", "bfloat16") or k > 1024 else 128
 
 
 def _activations(mode: Mode, rows: int, k: int, limit: int) -> tuple[Any, Array]:
