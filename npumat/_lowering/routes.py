@@ -180,8 +180,8 @@ def _rounding_route(request: Request, mode: Mode) -> Route | None:
         return Route(mode, "rotate", "rotate")
     if {*mode[:3]}.issubset(HALVES):
         return Route(mode, "normalize", "normalize")
-    if mode.c != "float32":
-        return None
+    if mode.c != "float32":  # it takes the operands as they are, and does any rounding itself
+        return _route(request, mode) if "fast" in mode.strategies else None
     a = _rounding_step(request.a, mode.a)
     b = (_block_step if "fast" in mode.strategies else _rounding_step)(request.b, mode.b)
     return Route(mode, a, b) if a and b else None
