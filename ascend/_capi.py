@@ -19,13 +19,15 @@ STUB_REMEDY = (
 )
 
 _NO_KERNELS = "Install the ops package for this chip, and source set_env.sh before Python starts."
+_NO_KERNEL_CODES = (561003, 561107, 561112)
+#: A missing kernel may also come under a general code. Then only CANN's text tells.
+_GENERAL_CODES = (561000, 561103)
+_NO_KERNEL_TEXT = "does not has any binary|Cannot find bin|Kernel Not Found|AclOpKernelInit failed"
 _HINTS = {
     207001: "The card is out of memory; `npu-smi info` shows who holds it.",
     500001: "If CANN's operator compiler did not start, install its Python dependencies.",
     507033: "The card may be held by another container, or /dev/davinci* may not be writable.",
-    561003: _NO_KERNELS,
-    561107: _NO_KERNELS,
-    561112: _NO_KERNELS,
+    **dict.fromkeys(_NO_KERNEL_CODES, _NO_KERNELS),
 }
 # The process that initialised each library.
 _started: weakref.WeakKeyDictionary[Library, Origin] = weakref.WeakKeyDictionary()
@@ -59,6 +61,13 @@ def check(lib: Library, function: str, code: int) -> None:
     if code:
         said = ": ".join(filter(None, (_code_names().get(code), _recent_message(lib))))
         raise DeviceError(function, code, f"{said}\n{_HINTS.get(code, '')}".strip())
+
+
+def lacks_kernel(error: DeviceError) -> bool:
+    """Whether an operation failed because CANN has no kernel for it on this chip."""
+    if error.code in _GENERAL_CODES:
+        return bool(re.search(_NO_KERNEL_TEXT, str(error)))
+    return error.code in _NO_KERNEL_CODES
 
 
 def _recent_message(lib: Library) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,8 +14,6 @@ from npumat._arrays import check_options, whole_number
 from npumat._ffi.fork import NoFork
 from npumat._ffi.library import Library, MissingSymbolError
 from npumat.backend import Backend
-
-_FIRST_MX_RELEASE = 9
 
 
 def open_backend(target: str | None, *, library: Library | None = None, **options: Any) -> Backend:
@@ -65,9 +62,7 @@ def _identify(lib: Library) -> tuple[int, Chip, dict[str, Any]]:
     if chip is None:
         raise UnavailableError(f"npumat does not know the chip {soc!r}; a newer npumat may")
     version = cann_version(lib)
-    major = re.match(r"\d+", version or "")
-    if major and int(major[0]) < _FIRST_MX_RELEASE:
-        chip = chip._replace(mx=False)
+    chip = chip.under(version)
     features = [n for n in ("int8", "int4", "mx", "grouped", "matrix_diag") if getattr(chip, n)]
     facts = {"name": soc, "product": chip.product, "cann": version, "library": lib.path}
     return count, chip, {**facts, "features": [*chip.floats, *features]}
@@ -75,7 +70,7 @@ def _identify(lib: Library) -> tuple[int, Chip, dict[str, Any]]:
 
 def _require_operators(lib: Library, chip: Chip) -> None:
     try:
-        for name in ("aclCreateTensor", "aclnnMm" if chip.floats else "aclnnLinalgCross"):
+        for name in ("aclCreateTensor", "aclnnMm"):
             getattr(lib, name)
     except MissingSymbolError as error:
         raise UnavailableError(

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ascend._backend import grouped
+from ascend._backend.batches import BatchWeight, matrices_per_launch
 from ascend._backend.card import Card
 from ascend._backend.cross import cross
 from ascend._backend.matrix_diag import matrix_diag
@@ -46,6 +47,13 @@ class AscendBackend(Backend):
 
     def load(self, mode: Mode, b: Any, *, keep: bool) -> Weight:
         self.check(mode, b)
+        return self._place(mode, b)
+
+    def load_batch(self, mode: Mode, b: Any, *, keep: bool) -> Weight | None:
+        step = matrices_per_launch(self._card, mode, *b.shape[-2:])
+        return BatchWeight(partial(self._place, mode), b, step, keep=keep) if step > 1 else None
+
+    def _place(self, mode: Mode, b: Any) -> CardWeight:
         with self._card.context.current():
             return _weight_class(mode)(self._card, mode, b)
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ascend._capi import lacks_kernel
 from ascend._chips import Chip
 from ascend._objects.context import Context, OverLimitError
 from ascend._objects.executors import Executor
 from ascend._objects.memory import Buffer, Tensor, layout
 from ascend._objects.streams import Stream
-from npumat import UnsupportedError
+from npumat import DeviceError, UnsupportedError
 from npumat._dtypes import Array, float_limits, is_float, name_of
 from npumat._ffi.library import Library
 
@@ -33,7 +34,7 @@ class Card:
         self.saturates = saturates
         self.stream = Stream(context)
         self._session = context._session
-        self._block = min(BLOCK_BYTES, (self._session.memory_limit or 2**63) // 8)
+        self.block_bytes = min(BLOCK_BYTES, (self._session.memory_limit or 2**63) // 8)
         self._staging: dict[str, Buffer] = {}
         self._seconds = dict.fromkeys(("pack_seconds", "run_seconds", "unpack_seconds"), 0.0)
 
@@ -43,20 +44,26 @@ class Card:
         with self.context.current():
             try:
                 yield
+            except DeviceError as error:
+                if lacks_kernel(error):  # nothing ran, so another device may take the work
+                    raise UnsupportedError(f"CANN has no kernel for that here: {error}") from error
+                raise
             finally:
                 staged = sum(held.nbytes for held in self._staging.values())
-                over_budget = self._session.memory_limit is not None and staged > self._block
+                over_budget = self._session.memory_limit is not None and staged > self.block_bytes
                 self._trim(above=0 if over_budget else CACHED_BYTES)
 
     def blocks(self, start: int, stop: int, row_bytes: int) -> Iterator[slice]:
         """Slices of rows that fit the staging memory."""
-        return slices(start, stop, max(self._block // row_bytes, 1))
+        return slices(start, stop, max(self.block_bytes // row_bytes, 1))
 
     def place(
         self, owner: ExitStack, array: Array, shape: Sequence[int] = (), dtype: str = ""
     ) -> Tensor:
         """A copy in memory of its own, until `owner` closes. It may take another shape and type."""
-        needed = array.nbytes + 2 * self._block  # a weight is of no use without room for staging
+        needed = (
+            array.nbytes + 2 * self.block_bytes
+        )  # a weight is of no use without room for staging
         try:
             self._session.check_room(needed)
         except OverLimitError:
@@ -79,12 +86,12 @@ class Card:
             self.stream.synchronize()
 
     def fetch(self, tensor: Tensor, out: Array) -> None:
-        """Copy a result to `out`, which has its type and may lack its last columns."""
+        """Copy a result to `out`, which has its type and may lack its last rows and columns."""
         with self.timing("unpack_seconds"):
-            if out.flags.c_contiguous and out.shape == tensor.shape:
+            if out.flags.c_contiguous and out.shape[1:] == tensor.shape[1:]:
                 tensor.buffer.read(out)
             else:
-                out[...] = tensor.numpy()[..., : out.shape[-1]]
+                out[...] = tensor.numpy()[: len(out), ..., : out.shape[-1]]
         self._refuse_saturated(out, "a result that overflows")
 
     @contextmanager
@@ -109,7 +116,8 @@ class Card:
     def _refuse_saturated(self, array: Array, what: str) -> None:
         name = name_of(array.dtype)
         largest = float_limits(name).largest if self.saturates and is_float(name) else None
-        if largest and not (np.abs(array.astype(np.float32, copy=False)) < largest).all():
+        wide = np.float64 if name == "float64" else np.float32
+        if largest and not (np.abs(array.astype(wide, copy=False)) < largest).all():
             raise UnsupportedError(f"it runs in saturation mode, and cannot handle {what}")
 
     def _slot(self, slot: str, nbytes: int) -> Buffer:
@@ -119,7 +127,7 @@ class Card:
         if held is not None:
             self._staging.pop(slot).close()
             if self._session.memory_limit is None:  # so that growing sizes allocate rarely
-                nbytes = max(nbytes, min(2 * held.nbytes, self._block))
+                nbytes = max(nbytes, min(2 * held.nbytes, self.block_bytes))
         self._staging[slot] = Buffer(self.context, nbytes)
         return self._staging[slot]
 

@@ -15,6 +15,7 @@ _MX_PAIRS = (
     ("mxfp8_e4m3", "mxfp4_e2m1", "bfloat16"),
 )
 _MATRIX_UNIT = ("auto", "tensor_core")
+_INT4 = "aclnnWeightQuantBatchMatmulV2"
 
 
 def modes_of(chip: Chip, has: Callable[[str], bool]) -> list[Mode]:
@@ -37,7 +38,9 @@ def _candidates(chip: Chip, int8: str) -> Iterator[Mode]:
     if chip.int8:
         yield Mode("int8", "int8", "int32", _MATRIX_UNIT, int8)
     if chip.int4:
-        for half in halves:
-            yield Mode(half, "affine_int4", half, variant="aclnnWeightQuantBatchMatmulV2")
+        yield from (Mode(half, "affine_int4", half, variant=_INT4) for half in halves)
+    if chip.approximates_few_rows:
+        variant = f"{_INT4} with a rounded to 12 bits if it has few rows"
+        yield from (Mode(half, "affine_int4", half, ("fast",), variant) for half in halves)
     if chip.mx:
         yield from (Mode(a, b, c, variant="aclnnQuantMatmulV5") for a, b, c in _MX_PAIRS)

@@ -22,6 +22,9 @@ MX_TYPES = {
 }
 _MX_GROUPS = 32 | 1 << 16 | 1 << 32  # 32 along K, 1 along N and M
 _NAN_SCALE = 255
+#: With these group sizes and up to size / 8 rows, the A2 and A3 write each group of activations
+#: as three 4-bit digits, which is off by up to 1/3361 of the group's largest.
+_APPROXIMATED_GROUPS = (64, 128)
 
 
 class _Int4Tile(NamedTuple):
@@ -79,11 +82,21 @@ class Int4Weight(CardWeight):
         card = self._card
         group = self._group_size if self._group_size < self._shape[0] else 0
         for rows in self._blocks(len(a)):
-            x = card.stage("a", a[rows])
+            count = self._rows_to_send(a[rows], group)
+            x = card.stage("a", padded(a[rows], count, a.shape[1]))
             for columns, *weight in self._b:
-                y = card.result((x.shape[0], round_up(out[rows, columns].shape[1], 8)), out.dtype)
+                y = card.result((count, round_up(out[rows, columns].shape[1], 8)), out.dtype)
                 card.run(self._operation, x, *weight, None, None, None, group, y)
                 card.fetch(y, out[rows, columns])
+
+    def _rows_to_send(self, a: Array, group: int) -> int:
+        """Enough to keep CANN from picking the kernel that approximates `a`, unless it may."""
+        few = group // 8 if group in _APPROXIMATED_GROUPS else 0
+        if len(a) > few or not self._card.chip.approximates_few_rows:
+            return len(a)
+        # That kernel turns `a` into integers, which cannot hold inf or NaN.
+        allowed = "fast" in self._mode.strategies and np.isfinite(a.astype(np.float32)).all()
+        return len(a) if allowed else few + 1
 
     def read(self) -> Any:
         k, n = self._shape

@@ -117,16 +117,24 @@ class Session:
         def counted_release(value: T) -> None:
             self.handles -= 1
             self.nbytes -= nbytes
-            try:
-                with self.current(retry=True):
-                    release(value)
-            except DeviceError as error:
-                # torch_npu resets the device at exit, and all that was in the context goes with it.
-                gone = "aclrtSetCurrentContext", self.lib.ACL_ERROR_RT_CONTEXT_NULL
-                if (error.function, error.code) != gone:
-                    raise
+            self._release(partial(release, value))
 
         return Handle(kind, counted_create, counted_release, [context._handle])
+
+    def _release(self, release: Callable[[], object]) -> None:
+        """Free something, unless it died with the context: torch_npu resets the device at exit.
+
+        From 9.0, CANN refuses to switch to a dead context. Before, only the next call notices.
+        """
+        lib, inside = self.lib, getattr(_thread, "session", None) is self
+        try:
+            with self.current(retry=True):
+                if inside or not _context_is_dead(lib):
+                    release()
+        except DeviceError as error:
+            dead = lib.ACL_ERROR_RT_PARAM_INVALID, lib.ACL_ERROR_RT_CONTEXT_NULL
+            if error.function != "aclrtSetCurrentContext" or error.code not in dead:
+                raise
 
     def check_room(self, nbytes: int, counted: int = 0) -> None:
         used = self.nbytes - counted
@@ -181,6 +189,13 @@ def _thread_context(lib: Library) -> Any:
         return lib.ffi.NULL
     check(lib, "aclrtGetCurrentContext", code)
     return found[0]
+
+
+def _context_is_dead(lib: Library) -> bool:
+    code = invoke(lib, "aclrtGetDevice", lib.ffi.new("int32_t *"))
+    if code:
+        invoke(lib, "aclGetRecentErrMsg")  # or it would be reported with the next real error
+    return bool(code == lib.ACL_ERROR_RT_CONTEXT_NULL)
 
 
 def _restore(lib: Library, previous: Any, ours: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from ascend._capi import HEADER, get_ffi
 from emu._cann import _status as status
 from emu._cann._memory import Memory, Span
-from emu._cann._platform import V8_5, Platform
+from emu._cann._platform import V8_5, V9_0, Platform
 from emu._cann._status import need
 from emu._faults import Faults
 from emu._runtime import Misuse, Refusal, Runtime
@@ -288,7 +288,9 @@ class Contexts(Runtime):
     def aclrtSetCurrentContext(self, context: Any) -> int:
         self._check_not_null(context)
         alive = isinstance(self._objects.get(self._address(context)), Context)
-        need(alive, "the context does not exist", status.CONTEXT_NULL)
+        # Before 9.0 it takes a dead context, and the next call that needs one fails.
+        checked = self.platform.version >= V9_0
+        need(alive or not checked, "the context does not exist", status.RT_PARAM_INVALID)
         self._thread.context = self._address(context)
         return 0
 

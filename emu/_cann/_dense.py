@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from emu._cann._elements import BF16, F16, F32, FLOATS
-from emu._cann._platform import MODERN, V9_1, Platform
-from emu._cann._status import need
+from emu._cann._platform import V8_5, V9_1, Platform
+from emu._cann._status import modelled, need
 from emu._cann._tensors import Job, Kernel, Scalar, Shape, Tensor, broadcast, check
 from npumat._dtypes import Array
 
@@ -34,9 +34,19 @@ def _hf32(x: Array) -> Array:
     return rounded
 
 
+def _keeps_float32_sums(platform: Platform, batched: bool) -> bool:
+    """Whether 16-bit operands reach a float32 `out` unrounded. If not, the call still succeeds.
+
+    Before 9.1 the A2 and A3 round a batch at some shapes only. Here they do at all.
+    """
+    late = platform.is_950 or (batched and platform.modern)
+    return platform.version >= (V9_1 if late else V8_5)
+
+
 def _cube(platform: Platform, a: Tensor, b: Tensor, out: Tensor, math: int, strict: bool) -> _Cube:
     """`strict` operations refuse a cubeMathType that does not apply; the others ignore it."""
-    platform.runs("matrix products", *MODERN, "310P", "910")
+    batched = b.rank > 2
+    modelled(not (batched and platform.family == "310B"), f"batched products on {platform.soc}")
     for name, tensor in (("the left operand", a), ("the right operand", b), ("out", out)):
         check(name, tensor, *(FLOATS if platform.modern else (F16, F32)))
     mixed = a.dtype != b.dtype
@@ -50,9 +60,8 @@ def _cube(platform: Platform, a: Tensor, b: Tensor, out: Tensor, math: int, stri
         refused |= (math == USE_FP16 and dtype == BF16) or (math == USE_HF32 and dtype != F32)
     need(not refused, f"cubeMathType {math} does not go with {dtype} on {platform.soc}")
     if dtype != F32:
-        # Elsewhere a float32 `out` succeeds too, with sums that were rounded to 16 bits.
-        wide = platform.is_950 or (platform.modern and platform.version >= V9_1)
-        return _Cube(dtype, False, F32 if wide and out.dtype == F32 else dtype)
+        wide = out.dtype == F32 and _keeps_float32_sums(platform, batched)
+        return _Cube(dtype, False, F32 if wide else dtype)
     if math == USE_FP16 or not platform.modern:
         return _Cube(F16, False, F16)
     return _Cube(F32, math in (ALLOW_DOWN_PRECISION, USE_HF32), F32)
@@ -99,6 +108,7 @@ def addmm(
     out: Tensor,
     math: int,
 ) -> Job:
+    modelled(platform.family != "310B", f"aclnnAddmm on {platform.soc}")
     cube = _cube(platform, mat1, mat2, out, math, False)
     check("self", self, *(FLOATS if platform.modern else (F16, F32)), ranks=[1, 2])
     check("out", out, shapes=[_shape(mat1, mat2, 2)])

@@ -11,7 +11,7 @@ V8_1, V8_5, V9_0, V9_1 = (8, 1), (8, 5), (9, 0), (9, 1)
 _RELEASES = {V8_1: "8.1.RC1", V8_5: "8.5.0", V9_0: "9.0.0", V9_1: "9.1.0"}
 _SOCS = {"ascend910b4": "Ascend910B4", "ascend950": "Ascend950PR_9599"}
 _FAMILIES = {
-    "950": r"Ascend950(PR|DT)_\w+",
+    "950": r"Ascend(950PR|950DT|350)_\w+",
     "A3": r"Ascend910_93\d\d",
     "A2": r"Ascend910B([1-4]|2C|4-1)",
     "310P": r"Ascend310P\w*",

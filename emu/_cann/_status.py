@@ -26,6 +26,7 @@ EVENT_NOT_COMPLETE = 507006
 SYNC_TIMEOUT = 507046
 NN_INNER = 561000
 NN_NO_KERNEL = 561003
+NN_INNER_NULLPTR = 561103
 
 
 def need(condition: object, reason: str, code: int = NN_INVALID) -> None:

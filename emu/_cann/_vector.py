@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from emu._cann._elements import BF16, F16, F32, PLAIN_TYPES, TYPES
-from emu._cann._platform import MODERN, Platform
-from emu._cann._status import modelled, need
+from emu._cann._platform import MODERN, V8_1, Platform
+from emu._cann._status import NN_INNER_NULLPTR, modelled, need
 from emu._cann._tensors import Job, Kernel, Tensor, broadcast, check
 
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8")
@@ -22,6 +22,10 @@ def cross(platform: Platform, self: Tensor, other: Tensor, dim: int, out: Tensor
     need(out.shape == shape, f"out must have shape {shape}, not {out.shape}")
     need(-len(shape) <= dim < len(shape), f"dim {dim} is out of range for {shape}")
     need(shape[dim] == 3, f"dim {dim} of {shape} must have size 3")
+    on_ai_cpu = self.dtype in ("int64", "float64", *COMPLEX)
+    has_kernel = on_ai_cpu or (platform.family, platform.version) != ("310P", V8_1)
+    # A general code: only the text, in CANN's own grammar, tells that a kernel is missing.
+    need(has_kernel, "Op Cross does not has any binary.", NN_INNER_NULLPTR)
 
     def run(kernel: Kernel) -> None:
         read = kernel.floats if self.dtype in (F16, BF16) else kernel.read

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from emu._cann import _few_rows
 from emu._cann._elements import (
     BF16,
     BLOCK,
@@ -16,7 +17,7 @@ from emu._cann._elements import (
     unpack_nibbles,
     values_of,
 )
-from emu._cann._platform import MODERN, V9_0, Platform
+from emu._cann._platform import MODERN, V9_0, V9_1, Platform
 from emu._cann._status import modelled, need
 from emu._cann._tensors import Job, Kernel, Shape, Tensor, check
 from npumat._dtypes import Array
@@ -47,6 +48,18 @@ def _read_weight(kernel: Kernel, weight: Tensor) -> Array:
     elif weight.dtype != "int8":
         codes = (codes.astype(np.int8) ^ 8) - 8
     return codes.astype(np.float32)
+
+
+def _lies_like(platform: Platform, weight: Tensor, factors: Tensor, group: int) -> bool:
+    """Whether scales or offsets are in an order that goes with the weight's."""
+    if not weight.transposed:
+        return factors.contiguous
+    if not platform.is_950:
+        return True
+    if group:
+        return factors.dense_as(1, 0)
+    is_row = factors.rank == 2 and factors.size > 1
+    return platform.version < V9_1 or not is_row or factors.transposed
 
 
 def matmul(
@@ -83,22 +96,35 @@ def matmul(
     shapes = [(ceil_div(k, group), n)] if group else [(1,), (1, 1), (n,), (1, n)]
     check("antiquantScale", scale, E8M0 if mx else x.dtype, shapes=shapes, or_transposed=True)
     check("antiquantOffset", offset, x.dtype, shapes=[scale.shape], or_transposed=True)
-    if platform.is_950 and group:
-        order = (1, 0) if weight.transposed else (0, 1)
-        alike = all(each.dense_as(*order) for each in (scale, offset) if each)
+    for each in filter(None, (scale, offset)):
+        alike = _lies_like(platform, weight, each, group)
         need(alike, "the scale and the offset must be transposed like the weight")
+    in_digits = _few_rows.applies(platform, x, weight, n, group)
 
     def spread(values: Array) -> Array:
         return np.repeat(values, group, axis=0)[:k] if group else values
 
-    def run(kernel: Kernel) -> None:
+    def digit_sums(kernel: Kernel) -> Array:
+        """Only the codes meet the approximated x. The offsets meet its true sums."""
+        rows, factors = kernel.floats(x), spread(kernel.floats(scale))
+        codes = _read_weight(kernel, weight)
+        sums = kernel.product(_few_rows.approximated(rows, group or k), codes * factors)
+        if offset:
+            shifts = np.broadcast_to(spread(kernel.floats(offset)) * factors, codes.shape)
+            sums += kernel.product(rows, shifts)
+        return sums
+
+    def decoded_sums(kernel: Kernel) -> Array:
         values = _read_weight(kernel, weight)
         if offset:
             values += spread(kernel.floats(offset))
             if x.dtype == F16:  # bfloat16 is decoded in float32
                 values = kernel.rounded(values, F16).astype(np.float32)
         factors = values_of(E8M0)[kernel.read(scale)] if mx else kernel.floats(scale)
-        sums = kernel.product(kernel.read(x), kernel.rounded(values * spread(factors), x.dtype))
+        return kernel.product(kernel.read(x), kernel.rounded(values * spread(factors), x.dtype))
+
+    def run(kernel: Kernel) -> None:
+        sums = digit_sums(kernel) if in_digits else decoded_sums(kernel)
         kernel.write(y, sums + kernel.floats(bias) if bias else sums)
 
     return Job([y], run)

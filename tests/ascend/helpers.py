@@ -41,6 +41,12 @@ def card(chip=A2, version=None, soc=None, **options):
         yield device, runtime
 
 
+def mode_of(backend, types):
+    """The mode for those types that loses nothing."""
+    (mode,) = (m for m in backend.modes() if m[:3] == types and "auto" in m.strategies)
+    return mode
+
+
 def whole(shape, dtype, seed=0, limit=4):
     """Small whole numbers, whose sums are exact in any order."""
     return np.random.default_rng(seed).integers(-limit, limit, shape).astype(dtype)

@@ -8,9 +8,10 @@ import pytest
 import npumat as nm
 from ascend._backend import card as _card
 from npumat._dtypes import by_name
+from npumat.testing import assert_product
 from tests import golden
-from tests.ascend.helpers import A2, A950, card, exact, whole
-from tests.operands import random
+from tests.ascend.helpers import A2, A950, card, exact, mode_of, whole
+from tests.operands import random, with_outliers
 
 INT4, MX = "aclnnWeightQuantBatchMatmulV2", "aclnnQuantMatmulV5"
 FP8 = ("mxfp8_e4m3", "mxfp8_e5m2")
@@ -24,22 +25,27 @@ def product(device, a, b, **options):
 
 
 def read_back(device, mode_types, b):
-    (mode,) = (mode for mode in device._connection.modes if mode[:3] == mode_types)
-    weight = device._connection.backend.load(mode, b, keep=True)
+    backend = device._connection.backend
+    weight = backend.load(mode_of(backend, mode_types), b, keep=True)
     try:
         return weight.read()
     finally:
         weight.close()
 
 
-@both_chips
+@pytest.mark.parametrize(
+    ("chip", "version", "widened"),
+    [(A2, "8.1", True), (A2, "8.5", False), (A950, "9.0.0", True), (A950, "9.1.0", False)],
+)
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
-def test_sums_of_halves_are_not_rounded(chip, half):
+def test_sums_of_halves_are_not_rounded(chip, version, widened, half):
     a, b = whole((3, 200), by_name(half), 1, 100), whole((200, 5), by_name(half), 2, 100)
-    with card(chip) as (device, _):
+    with card(chip, version) as (device, _):
         result, route = product(device, a, b, strategy="tensor_core")
         assert np.array_equal(result, exact(a) @ exact(b))
-        assert ("in float32" in route) == (chip == A2)
+        assert ("in float32" in route) == widened
+        with nm.prepare(b, device=device) as layer:
+            assert layer.nbytes == b.size * (4 if widened else 2)
         narrow, route = product(device, a[:, :4], b[:4], out_dtype=half)
         assert f"-> {half} (aclnnMm)" in route
         assert np.array_equal(narrow, (exact(a[:, :4]) @ exact(b[:4])).astype(narrow.dtype))
@@ -82,6 +88,43 @@ def test_int4_weights_are_decoded_on_the_card(chip, half, k, n, group):
         assert np.array_equal(again.dequantize(), b.dequantize())
 
 
+def ones_beside_4096(rows, group, half="float16"):
+    """Operands whose sums are 127, and much less if the activations are approximated."""
+    a, codes = np.zeros((rows, 256), by_name(half)), np.ones((256, 64), np.int8)
+    a[:, 0], a[:, 1:128], codes[::128] = 4096, 1, 0
+    return a, nm.AffineArray(codes, a.dtype.type(1), format="int4", axis=0, group_size=group)
+
+
+@pytest.mark.parametrize(("soc", "half"), [(None, "float16"), ("Ascend910_9391", "bfloat16")])
+@pytest.mark.parametrize(("rows", "group"), [(1, 128), (16, 128), (17, 128), (8, 64), (9, 64)])
+def test_few_rows_of_an_int4_product_are_not_approximated(soc, half, rows, group):
+    with card(soc=soc) as (device, _):
+        result, route = product(device, *ones_beside_4096(rows, group, half), out_dtype=half)
+    assert route.endswith(f"({INT4})")
+    assert (result == 127).all()
+
+
+def test_nor_is_the_last_block_of_many_rows(monkeypatch):
+    monkeypatch.setattr(_card, "BLOCK_BYTES", 20 * 4 * (256 + 64))
+    with card() as (device, _):
+        result, _ = product(device, *ones_beside_4096(41, 128), out_dtype=np.float16)
+    assert (result == 127).all()
+
+
+def test_compute_fast_lets_few_rows_be_approximated():
+    options = {"out_dtype": np.float16, "compute": "fast"}
+    x, w = with_outliers((4, 1024)).astype(np.float16), random((1024, 64), "float16", 1)
+    w = nm.quantize(w, "int4", axis=0, group_size=128, symmetric=False)
+    with card() as (device, _):
+        assert_product(nm.matmul(x, w, device=device, **options), x, w, compute="fast")
+        a, b = ones_beside_4096(2, 128)
+        result, route = product(device, a, b, **options)
+        assert f"{INT4} with a rounded to 12 bits" in route
+        assert (result == 0).all()
+        a[0, 1] = np.inf
+        assert nm.matmul(a, b, device=device, **options)[:, 0].tolist() == [np.inf, 127]
+
+
 @both_chips
 def test_awq_with_one_group(chip):
     b = int4(64, 16, None)
@@ -108,9 +151,7 @@ def test_awq_with_one_group(chip):
 def test_other_int4_weights_are_decoded_on_the_host(b, words):
     a = whole((2, b.shape[0]), "float16", limit=2) / 16
     with card() as (device, _):
-        (mode,) = (
-            mode for mode in device._connection.modes if mode[:2] == ("float16", "affine_int4")
-        )
+        mode = mode_of(device._connection.backend, ("float16", "affine_int4", "float16"))
         with pytest.raises(nm.UnsupportedError, match=words):
             device._connection.backend.check(mode, b)
         result, route = product(device, a, b, out_dtype=np.float16)

@@ -72,9 +72,10 @@ def test_the_device_is_not_reset_under_torch_npu(monkeypatch):
         assert runtime.lib.aclrtResetDevice(0) == 0
 
 
-def test_closing_after_torch_npu_has_shut_cann_down_is_quiet(monkeypatch, caplog):
+@pytest.mark.parametrize("version", ["8.5", "9.0.0"])
+def test_closing_after_torch_npu_has_shut_cann_down_is_quiet(monkeypatch, caplog, version):
     monkeypatch.setitem(sys.modules, "torch_npu", sys)
-    runtime = emu.runtime(A2)
+    runtime = emu.runtime(A2, emu.Faults(version=version))
     with nm.device(f"emu:{A2}", runtime=runtime) as device, nm.prepare(A.T, device=device) as layer:
         layer(A)
         runtime.lib.aclrtResetDeviceForce(0), runtime.lib.aclFinalize()

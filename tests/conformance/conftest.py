@@ -8,7 +8,9 @@ from tests.conformance.table import must_run
 def pytest_runtest_call(item):
     """Most tests take float16 products for granted. The table has devices that have none."""
     outcome = yield
-    refused = outcome.excinfo and issubclass(outcome.excinfo[0], nm.UnsupportedError)
+    error = outcome.excinfo and outcome.excinfo[1]
+    errors = getattr(error, "exceptions", [error])  # Hypothesis may raise a group
+    refused = all(isinstance(each, nm.UnsupportedError) for each in errors)
     device = item.funcargs.get("device")
     if (
         refused
@@ -16,4 +18,4 @@ def pytest_runtest_call(item):
         and item.path.stem not in ("test_cross_and_diag", "test_fast")
         and not must_run(device, "float16")
     ):
-        outcome.force_exception(pytest.skip.Exception(str(outcome.excinfo[1])))
+        outcome.force_exception(pytest.skip.Exception(str(errors[0])))

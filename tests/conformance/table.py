@@ -30,8 +30,9 @@ INTEL = EVERYWHERE | WIDE_FLOATS | {"scalar"}
 INTEL_DPAS = INTEL | MATRIX_UNIT | RESIDUE | {"tensor_core bfloat16"}
 ASCEND_950 = EVERYWHERE | WIDE_FLOATS | MATRIX_UNIT | {"tensor_core bfloat16", "cross"}
 ASCEND_A2 = ASCEND_950 | {"matrix_diag"}
-# The older parts give no float32 or int32 sums, which every other row of products asks for.
-ASCEND_OLDER = {"compute=fast", "cross", "matrix_diag"}
+# The older parts refuse inf and NaN, and before CANN 8.5 all float32 sums. They lack the row
+# "float16", so conftest.py skips a test whose product they refuse.
+ASCEND_OLDER = {"compute=fast", "tensor_core float16", "autotune", "cross", "matrix_diag"}
 
 MUST_RUN = {
     "emu": EMU,
@@ -54,7 +55,7 @@ MUST_RUN = {
     "Atlas A2": ASCEND_A2,
     "Atlas inference": ASCEND_OLDER,  # 310P
     "Atlas training": ASCEND_OLDER,  # 910A
-    "Atlas 200I/500 A2": {"cross"},  # 310B
+    "Atlas 200I/500 A2": ASCEND_OLDER - {"matrix_diag"},  # 310B
 }
 
 
@@ -64,7 +65,10 @@ def must_run(device, row):
         return False  # a third-party backend may refuse anything
     name = device.name if device.name.startswith("emu") else device.name.partition(":")[0]
     if "ascend" in name:
-        name = device._connection.backend.describe()["product"]
+        facts = device._connection.backend.describe()
+        name = facts["product"]
+        if (name, row, facts["cann"]) == ("Atlas inference", "cross", "8.1.RC1"):
+            return False  # that release lacks the kernel
     return row in MUST_RUN[name]
 
 

@@ -58,5 +58,5 @@ def test_a_device_without_them_lets_the_next_one_run(device):
     y = nm.matrix_diag([1, 2], k=1, padding_value=9, device=[device, "emu"])
     assert y.tolist() == [[9, 1, 9], [9, 9, 2], [9, 9, 9]]
     if not must_run(device, "cross"):
-        with pytest.raises(nm.UnsupportedError, match="no cross"):
+        with pytest.raises(nm.UnsupportedError, match=r"no (cross|kernel)"):
             nm.cross(a, b, device=device)

@@ -53,10 +53,10 @@ def test_refusals(open_card, soc, a, b, out, math, text):
         card.plan("Mm", a, b, out, math)
 
 
-def test_the_310b_has_no_product(open_card):
+def test_the_310b_has_no_batched_product(open_card):
     card = open_card(soc="Ascend310B4")
-    with card.refuses(361001):
-        card.plan("Mm", ones((1, 1)), ones((1, 1)), ones((1, 1)), 0)
+    with card.refuses(561003, "does not model"):
+        card.plan("BatchMatMul", ones((2, 1, 1)), ones((2, 1, 1)), ones((2, 1, 1)), 0)
 
 
 @pytest.mark.parametrize(
@@ -68,14 +68,24 @@ def test_cube_math_type_costs_precision(a5, math, expected):
 
 
 @pytest.mark.parametrize(
-    ("chip", "version", "expected"),
-    [("ascend950", "9.0.0", 2049), ("ascend910b4", "9.1.0", 2049), ("ascend910b4", "9.0.0", 2048)],
+    ("soc", "operation", "last_rounding", "first_wide"),
+    [
+        ("Ascend950PR_9599", "Mm", "9.0.0", "9.1.0"),
+        ("Ascend910B4", "Mm", "8.1", "8.5"),
+        ("Ascend310P3", "Mm", "8.1", "8.5"),
+        ("Ascend910A", "Mm", "8.1", "8.5"),
+        ("Ascend310B4", "Mm", "8.1", "8.5"),
+        ("Ascend950PR_9599", "BatchMatMul", "9.0.0", "9.1.0"),
+        ("Ascend910B4", "BatchMatMul", "9.0.0", "9.1.0"),
+        ("Ascend310P3", "BatchMatMul", "8.1", "8.5"),
+    ],
 )
-def test_a_float32_out_is_not_always_wide(open_card, chip, version, expected):
-    card = open_card(chip, version)
-    assert (
-        card.run("Mm", ones((1, 2049)), ones((2049, 1)), ..., 0, out=ones((1, 1), "f4")) == expected
-    )
+def test_a_float32_out_is_not_always_wide(open_card, soc, operation, last_rounding, first_wide):
+    batch = () if operation == "Mm" else (2,)
+    a, b, out = ones((*batch, 1, 2049)), ones((*batch, 2049, 1)), ones((*batch, 1, 1), "f4")
+    for version, expected in ((last_rounding, 2048), (first_wide, 2049)):
+        card = open_card(version=version, soc=soc)
+        assert (card.run(operation, a, b, ..., 0, out=out) == expected).all()
 
 
 def test_saturation(open_card, a2):
@@ -108,6 +118,13 @@ def test_cross(a2, dtype):
         a2.plan("LinalgCross", a, b, 0, a * 0)
     with a2.refuses(161002, "other must be"):
         a2.plan("LinalgCross", a, ones(b.shape, "f4"), 1, a * 0)
+
+
+def test_the_310p_of_8_1_has_cross_on_the_ai_cpu_only(open_card):
+    card, (a, b) = open_card(version="8.1", soc="Ascend310P3"), np.eye(3)[:2]
+    assert card.run("LinalgCross", a, b, 0, ..., out=a * 0).tolist() == [0, 0, 1]
+    with card.refuses(561103, "binary"):
+        card.plan("LinalgCross", ones(3, "f4"), ones(3, "f4"), 0, ones(3, "f4"))
 
 
 def test_cast(a2):

@@ -208,3 +208,13 @@ def test_a_failed_wait_drops_the_work_and_one_that_times_out_leaves_it(a2):
         a2.aclrtFree(address)
     a2.aclrtSynchronizeStreamWithTimeout(a2.stream, 10)
     assert a2.download(address, 1, np.uint8)[0] == 7
+
+
+@pytest.mark.parametrize(("version", "code"), [("8.5", 0), ("9.0.0", 107000)])
+def test_a_dead_context_is_noticed_at_once_from_9_0(open_card, version, code):
+    card = open_card(version=version)
+    dead = card.made("aclrtCreateContext", 0)
+    card.aclrtDestroyContext(dead)
+    assert card.lib.aclrtSetCurrentContext(dead) == code
+    assert card.lib.aclrtGetDevice(card.ffi.new("int32_t *")) == 107002
+    card.aclrtSetCurrentContext(card.context)

@@ -262,7 +262,8 @@ def test_it_keeps_the_defaults_of_its_making(layers):
     ("dtype", "compute"), [("float16", None), ("float32", "float16"), ("float32", "fast")]
 )
 def test_a_chip_that_gives_only_float16(layers, dtype, compute):
-    runtime, dtype = emu.runtime("ascend910b4", soc="Ascend310P3"), getattr(torch, dtype)
+    runtime = emu.runtime("ascend910b4", emu.Faults(version="8.1"), soc="Ascend310P3")
+    dtype = getattr(torch, dtype)
     model, x = network(), X
     if layers == "all":
         model, x = nn.TransformerEncoderLayer(20, 2, 16, batch_first=True).eval(), X[None]
