@@ -18,8 +18,8 @@ COLUMNS = {
     "RK3566/68": ("emu:rk3566", "C"),
     "Intel, no XMX": ("emu:mtl", "K"),
     "Intel, XMX": ("emu:bmg", "K"),
-    "Atlas A2, A3": ("emu:ascend910b4", "V"),
-    "Ascend 950": ("emu:ascend950", "V"),
+    "Atlas A2, A3": ("emu:ascend910b4", "F"),
+    "Ascend 950": ("emu:ascend950", "F"),
 }
 X = np.ones((64, 64), np.float16)
 INT8, INT4 = (nm.quantize(X, format, axis=0) for format in ("int8", "int4"))

@@ -45,7 +45,7 @@ class Card:
             try:
                 yield
             except DeviceError as error:
-                if lacks_kernel(error):  # nothing ran, so another device may take the work
+                if lacks_kernel(error):  # no fault of the card, so another device may take the work
                     raise UnsupportedError(f"CANN has no kernel for that here: {error}") from error
                 raise
             finally:
