@@ -97,11 +97,15 @@ def _check_mode(guard: Guard, mode: Mode, shapes: Sequence[tuple[int, int, int]]
         assert_product(c, a, b)
     except AssertionError as error:
         return {"status": "wrong", "detail": f"on fractions, {error}"}
-    sums = multiply([[np.nan, 1], [np.inf, 1], [1, 1]], [[1], [1]])[:, 0]
-    if np.isfinite(sums).tolist() != [False, False, True]:
-        detail = f"NaN + 1, inf + 1 and 1 + 1 came out as {', '.join(map(str, sums))}"
-        return {"status": "wrong", "detail": detail}
-    non_finite = {"nan": "kept", "inf": "kept" if np.isinf(sums[1]) else "read as nan"}
+    try:
+        sums = multiply([[np.nan, 1], [np.inf, 1], [1, 1]], [[1], [1]])[:, 0]
+    except npumat.UnsupportedError:  # a chip that saturates
+        non_finite = {"nan": "refused", "inf": "refused"}
+    else:
+        if np.isfinite(sums).tolist() != [False, False, True]:
+            detail = f"NaN + 1, inf + 1 and 1 + 1 came out as {', '.join(map(str, sums))}"
+            return {"status": "wrong", "detail": detail}
+        non_finite = {"nan": "kept", "inf": "kept" if np.isinf(sums[1]) else "read as nan"}
     if measure := getattr(guard.backend, "measure_non_finite", None):  # under a host's repairs
         non_finite = guard.call(measure)
     a, b = a.astype(np.float64), b.astype(np.float64)

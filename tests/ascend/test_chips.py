@@ -6,8 +6,9 @@ import pytest
 import npumat as nm
 from ascend import _entry
 from ascend._chips import chip_named
+from npumat._cli import checks
 from npumat.testing import assert_product
-from tests.ascend.helpers import A2, A950, card, exact, virtual, whole
+from tests.ascend.helpers import A2, A950, card, exact, mode_of, virtual, whole
 from tests.conformance.table import must_run
 from tests.operands import random, with_outliers
 
@@ -112,6 +113,13 @@ def test_a_chip_that_saturates_refuses_rather_than_clamps(value):
         pytest.raises(nm.UnsupportedError, match="saturation"),
     ):
         nm.matmul(a, np.ones((40, 2), np.float16), out_dtype=np.float16, device=device)
+
+
+def test_the_self_test_passes_a_chip_that_refuses_nan():
+    with card(soc="Ascend310B4") as (device, _):
+        mode = mode_of(device._connection.backend, ("float16", "float16", "float32"))
+        result = checks._check_mode(device._connection, mode)
+    assert (result["status"], result["measured"]["nan"]) == ("pass", "refused")
 
 
 def test_saturation_that_another_user_chose_is_noticed():
