@@ -118,7 +118,7 @@ def test_a_chip_that_saturates_refuses_rather_than_clamps(value):
 def test_the_self_test_passes_a_chip_that_refuses_nan():
     with card(soc="Ascend310B4") as (device, _):
         mode = mode_of(device._connection.backend, ("float16", "float16", "float32"))
-        result = checks._check_mode(device._connection, mode)
+        result = checks._check_mode(device._connection, mode, checks.SHAPES)
     assert (result["status"], result["measured"]["nan"]) == ("pass", "refused")
 
 
