@@ -11,6 +11,7 @@ from npumat._devices.device import Device
 from npumat._devices.names import Choice, groups_of
 from npumat._devices.weight_handle import CLOSED
 from npumat._engine.estimate import Work
+from npumat._engine.observation import observed, observers
 from npumat._engine.plan import Signature
 from npumat._engine.ranking import Ranking, ranking_for
 from npumat._errors import UnsupportedError
@@ -48,7 +49,8 @@ class Placements(Generic[W]):
         def first(connection: Connection, b: Any) -> W:
             return load(connection, b, likely.signature)
 
-        weight, device, _ = registry.choose(ranking_for(choice, likely).order, first, b)
+        weight, device, skipped = registry.choose(ranking_for(choice, likely).order, first, b)
+        self._choice, self._likely, self._skipped = choice, likely, skipped
         self._load, self._closed, self._unused = load, False, True
         #: Replaced whole, and never changed. The first one gives B back.
         self.held: dict[Connection, W] = {device._connection: weight}
@@ -70,18 +72,21 @@ class Placements(Generic[W]):
             raise ValueError(CLOSED)
         return next(iter(self.held.values())).source()
 
-    def ranking(self, work: Callable[[], Work]) -> Ranking:
+    def copied_to(self, choice: Choice) -> Placements[W]:
+        return Placements(choice, self._likely, self._load, self.source())
+
+    def ranking(self, work: Work) -> Ranking:
         """One device has the same for all work."""
-        key = work() if len(self.devices) > 1 else None
+        key = work if len(self.devices) > 1 else None
         ranking = self._rankings.get(key)
         if ranking is None:
             if len(self._rankings) >= _MOST_RANKINGS:
                 self._rankings.clear()
-            ranking = self._rankings[key] = Ranking([self.devices], key or work())
+            ranking = self._rankings[key] = Ranking([self.devices], work)
         return ranking
 
     def serve(
-        self, ranking: Ranking, signature: Signature, use: Callable[[W], T]
+        self, ranking: Ranking, work: Work, use: Callable[[W], T]
     ) -> tuple[T, tuple[W, Device]]:
         """`use(weight)` on the first device of the ranking that does not refuse, and those two."""
 
@@ -89,16 +94,19 @@ class Placements(Generic[W]):
             weight = self.find(connection, signature) or self._place(connection, signature)
             return use(weight), weight
 
-        device = self.device
+        device, signature, skipped = self.device, work.signature, self._skipped
         try:
             if len(self.devices) == 1:
                 result, weight = attempt(device._connection, None)
             else:
-                (result, weight), device, _ = ranking.choose(attempt, None)
+                (result, weight), device, refused = ranking.choose(attempt, None)
+                skipped = skipped | refused
         except UnsupportedError as error:
             where = "|".join(map(str, self.devices))
             raise UnsupportedError(f"the weight is prepared on {where}: {error}") from None
         self.device, self._unused = device, False
+        if observers:
+            observed((result, device, skipped), self._choice, work)
         return result, (weight, device)
 
     def find(self, connection: Connection, signature: Signature) -> W | None:

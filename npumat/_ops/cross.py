@@ -13,6 +13,7 @@ from npumat._devices.first_use import check_cross
 from npumat._devices.names import DeviceLike, parse
 from npumat._devices.registry import choose
 from npumat._dtypes import Array, DType, is_float
+from npumat._engine.observation import observed
 
 
 def cross(a: Any, b: Any, axis: int = -1, *, device: DeviceLike = None) -> Array:
@@ -45,7 +46,7 @@ def cross(a: Any, b: Any, axis: int = -1, *, device: DeviceLike = None) -> Array
             return np.empty(shape, dtype)
         return connection.call(connection.backend.cross, *rows)
 
-    return np.moveaxis(choose(choice, run, rows)[0].reshape(shape), -1, axis)
+    return np.moveaxis(observed(choose(choice, run, rows), choice).reshape(shape), -1, axis)
 
 
 def _vectors(x: Any, name: str, axis: int) -> Array:

@@ -11,6 +11,7 @@ from npumat._devices.names import DeviceLike, parse
 from npumat._devices.registry import choose
 from npumat._dtypes import Array
 from npumat._engine.estimate import Work
+from npumat._engine.observation import observed, observers
 from npumat._engine.plan import Call, plan
 from npumat._engine.ranking import ranking_for
 from npumat._engine.run import outline, run
@@ -50,8 +51,10 @@ def matmul(
     options, choice = arguments.options(*given), parse(device)
     job = _check(a, b, options, out)
     if type(choice) is tuple:
-        return choose(choice, _multiply, job)[0]
-    return ranking_for(choice, _work(job)).choose(_multiply, job)[0]
+        found = choose(choice, _multiply, job)
+    else:
+        found = ranking_for(choice, _work(job)).choose(_multiply, job)
+    return observed(found, choice, _work(job)) if observers else found[0]
 
 
 def _keywords(given: tuple[Any, ...], device: DeviceLike) -> dict[str, Any]:

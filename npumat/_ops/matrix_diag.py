@@ -14,6 +14,7 @@ from npumat._devices.first_use import check_matrix_diag
 from npumat._devices.names import DeviceLike, parse
 from npumat._devices.registry import choose
 from npumat._dtypes import Array, DType, integer_range
+from npumat._engine.observation import observed
 
 _ALIGNMENTS = ("RIGHT_LEFT", "LEFT_RIGHT", "LEFT_LEFT", "RIGHT_RIGHT")
 
@@ -54,7 +55,7 @@ def matrix_diag(
             connection.backend.matrix_diag, diagonals, band, shape, padding, align
         )
 
-    return choose(choice, run, diagonals)[0].reshape(batch + shape)
+    return observed(choose(choice, run, diagonals), choice).reshape(batch + shape)
 
 
 def _int32(value: Any, name: str) -> int:

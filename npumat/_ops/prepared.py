@@ -19,6 +19,7 @@ from npumat._dtypes import Array
 from npumat._engine.estimate import Work
 from npumat._engine.forms import Write
 from npumat._engine.growing_weight import GrowingWeight
+from npumat._engine.observation import observers
 from npumat._engine.placements import Placements
 from npumat._engine.plan import Call, Signature, check_columns, likely_partner, plan, signature
 from npumat._engine.prepared_weight import PreparedWeight
@@ -70,6 +71,7 @@ class _KnownCall:
     """All that is the same whenever `a` and `out` have the same types and shapes."""
 
     call: Call
+    work: Work
     ranking: Ranking
     #: What served it last, and where.
     served: tuple[Any, Device] | None = None
@@ -123,7 +125,7 @@ class Prepared(PreparedBase, Layer):
             call, epilogue = known.call, self._options.epilogue
             k = check_top_k(k, self._shape, call)
             search = partial(top_k, a=a, call=call, epilogue=epilogue, k=k)
-            return self._placements.serve(known.ranking, call.signature, search)[0]
+            return self._placements.serve(known.ranking, known.work, search)[0]
 
     def append(self, more: Any) -> None:
         """Add columns [..., K, n] or rows [..., n, N] at the end. One may lack that axis."""
@@ -161,7 +163,7 @@ class Prepared(PreparedBase, Layer):
     ) -> Array:
         a, known = self._check(a, out, options, calls)
         call, ranking, placements = known.call, known.ranking, self._placements
-        if known.served and ranking.untimed > 0:
+        if known.served and ranking.untimed > 0 and not observers:
             ranking.untimed -= 1
             weight, placements.device = known.served
             try:
@@ -169,7 +171,7 @@ class Prepared(PreparedBase, Layer):
             except UnsupportedError:
                 pass  # these values may suit another device
         product = partial(run, a=a, call=call, epilogue=options.epilogue, out=out)
-        result, known.served = placements.serve(ranking, call.signature, product)
+        result, known.served = placements.serve(ranking, known.work, product)
         return result
 
     def _check(
@@ -177,6 +179,8 @@ class Prepared(PreparedBase, Layer):
     ) -> tuple[Matrix, _KnownCall]:
         if self._closed:
             raise ValueError(CLOSED)
+        if observers and self._follow_imposed_device():
+            self._known.clear()
         integers, out_type = options.integers, None
         if out is not None:
             out_type, integers = check_out(out, options.types)
@@ -186,8 +190,8 @@ class Prepared(PreparedBase, Layer):
             call = plan(self._given, self._shape, options.types, *key)
             if len(calls) >= _MOST_KNOWN_CALLS:
                 calls.clear()
-            work = partial(self._work, call.signature, call.rows)
-            known = calls[key] = _KnownCall(call, self._placements.ranking(work))
+            work = self._work(call.signature, call.rows)
+            known = calls[key] = _KnownCall(call, work, self._placements.ranking(work))
         if known.call.wide:
             check_wide_sums(a, self._reach, options.epilogue.bias)
         return a, known
@@ -241,9 +245,9 @@ class Prepared(PreparedBase, Layer):
             return outline(weight or ProposedWeight(connection, placements.source()), a, call)
 
         with self._steady():
-            options, placements = self._with(keywords), self._placements
+            options = self._with(keywords)
             a, known = self._check(a, out, options, {})
-            call = known.call
+            call, placements = known.call, self._placements
             return explained(known.ranking, on, a, call, options.types)
 
     def _with(self, keywords: dict[str, Any]) -> Options:

@@ -14,6 +14,7 @@ from npumat._devices.connection import Connection
 from npumat._devices.names import DeviceLike, parse
 from npumat._devices.registry import choose
 from npumat._dtypes import Array, DType, name_of
+from npumat._engine.observation import observed
 from npumat._engine.plan import Call, Signature, signature
 from npumat._engine.ranking import ranking_for
 from npumat._engine.run import run
@@ -57,7 +58,7 @@ def grouped_matmul_backward(
     check_size(shape, 4, "dweights")
     backward = partial(_backward, weights, job.routing.gather(grads), types)
     order = ranking_for(choice, job.work(shape, kept=False)).order  # as for the forward pass
-    dinput, dweights = choose(order, backward, job)[0]
+    dinput, dweights = observed(choose(order, backward, job), choice)
     return job.routing.scatter(dinput, job.rows), dweights
 
 

@@ -12,6 +12,7 @@ from npumat import _arguments as arguments
 from npumat._devices.connection import Connection
 from npumat._devices.names import DeviceLike, parse
 from npumat._dtypes import Array
+from npumat._engine.observation import observed
 from npumat._engine.plan import Call, Signature
 from npumat._engine.ranking import ranking_for
 from npumat._engine.run import run
@@ -58,7 +59,8 @@ def grouped_matmul(
                 return y
         return by_expert(job, shape[1], expert)
 
-    y = ranking_for(choice, job.work(shape, kept=False)).choose(multiply, job)[0]
+    work = job.work(shape, kept=False)
+    y = observed(ranking_for(choice, work).choose(multiply, job), choice, work)
     return job.routing.scatter(y, job.rows)
 
 

@@ -66,8 +66,9 @@ class PreparedGrouped(PreparedBase):
         self._check_open()
         expert_type, options = self._types.__getitem__, self._options.types
         job = check_job(x, self._shape, expert_type, row_experts, offsets, options)
-        ranking = self._placements.ranking(partial(job.work, self._shape, kept=True))
-        y, _ = self._placements.serve(ranking, job.signature, partial(_Experts.multiply, job=job))
+        self._follow_imposed_device()
+        placements, work = self._placements, job.work(self._shape, kept=True)
+        y, _ = placements.serve(placements.ranking(work), work, partial(_Experts.multiply, job=job))
         return job.routing.scatter(y, job.rows)
 
     def _check_open(self) -> None:
