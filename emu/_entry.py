@@ -53,7 +53,6 @@ def open_backend(target: str | None, **options: Any) -> Backend:
     if not isinstance(virtual, Runtime) or virtual.chip != target:
         raise ValueError(f"runtime must come from emu.runtime({target!r})")
     backend: Backend = import_module(_PACKAGES[target]).open_backend(virtual, **options)
-    backend.emulated = True
     _runtimes[backend] = virtual
     return backend
 

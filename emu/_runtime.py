@@ -70,7 +70,7 @@ class Runtime(ABC):
         self._printing = os.environ.get("NPUMAT_TRACE", "0") not in ("", "0")
         self._lock = threading.RLock()
         self._callbacks: dict[str, Any] = {}
-        self.lib = Library(ffi, self.header, f"virtual {chip}", self._entry_point)
+        self.lib = Library(ffi, self.header, f"virtual {chip}", self._entry_point, emulated=True)
         with NoFork():
             _runtimes.add(self)
 

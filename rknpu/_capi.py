@@ -49,7 +49,9 @@ def load() -> Library:
     """Find librknnrt: the file that NPUMAT_RKNN_LIBRARY names, or else the installed one."""
     remedy = "install Rockchip's runtime (the rknpu2 package of your board's distribution)"
     shared = find("librknnrt.so", VARIABLE, CANDIDATES, remedy)
-    return InstalledLibrary(get_ffi(), HEADER, shared.path, shared.address_of)
+    return InstalledLibrary(
+        get_ffi(), HEADER, shared.path, shared.address_of, emulated=shared.emulated
+    )
 
 
 def failure(function: str, code: int, detail: str = "") -> DeviceError:

@@ -51,4 +51,5 @@ def survey(library: Library | None = None) -> list[dict[str, Any]]:
         with NoFork():
             from rknpu._backend import RknpuBackend
         backend = RknpuBackend(npu, tuple(range(npu.chip.cores)), None, spread=False)
-        return [{"device": "rknpu", "backend": "rknpu", **backend.describe()}]
+        facts = {"emulated": backend.emulated, **backend.describe()}
+        return [{"device": "rknpu", "backend": "rknpu", **facts}]

@@ -38,6 +38,7 @@ class AscendBackend(Backend):
                 self._card = Card(lib, chip, context, saturates=saturates)
             undo.pop_all()
         self._facts = {**facts, "saturates": saturates}
+        self.emulated = lib.emulated
 
     def modes(self) -> Sequence[Mode]:
         return self._modes

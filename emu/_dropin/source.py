@@ -12,7 +12,7 @@ import cffi
 
 from emu._dropin.host import MARK_VARIABLE
 from emu._rknn.library import VirtualRknn
-from npumat._ffi.library import include_folder, prototypes
+from npumat._ffi.library import DROP_IN_MODULE, include_folder, prototypes
 
 HERE = Path(__file__).resolve().parent
 #: The vendor's other exports, which run models.
@@ -55,7 +55,6 @@ if spec and spec.name not in sys.modules and not find_spec("cffi"):
     sys.modules[spec.name] = module_from_spec(spec)
 sys.path += [root for root in roots if root not in sys.path]
 """
-_MODULE = "_npumat_librknnrt"
 _START = """
 from {module} import ffi
 from emu._dropin.host import start
@@ -90,7 +89,7 @@ def parts(runtime: VirtualRknn, libpython: Path) -> tuple[str, str, str]:
         *(f"OUT_OF_SCOPE({name})" for name in OUT_OF_SCOPE),
     ]
     start = _START.format(
-        module=_MODULE, chip=runtime.chip, version=runtime.version.text, functions=functions
+        module=DROP_IN_MODULE, chip=runtime.chip, version=runtime.version.text, functions=functions
     )
     declarations = state + 'extern "Python" int npumat_start(struct npumat_state *);'
     return declarations, "\n".join(code), start
@@ -103,7 +102,7 @@ def emit(declarations: str, code: str, start: str, path: Path) -> None:
     builder.cdef(declarations)
     builder.embedding_api("")
     builder.embedding_init_code(start)
-    make_c_source(builder, _MODULE, code, str(path), verbose=False)
+    make_c_source(builder, DROP_IN_MODULE, code, str(path), verbose=False)
 
 
 def _roots() -> list[str]:

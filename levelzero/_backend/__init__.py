@@ -31,7 +31,7 @@ class LevelZeroBackend(Backend):
         if memory_limit is not None:
             memory_limit = whole_number(memory_limit, "memory_limit", least=1)
         self._record = gpu.record
-        self._library = lib.path
+        self._library, self.emulated = lib.path, lib.emulated
         self._programs = {program.mode: program for program in select(gpu.record)}
         self._session = Session(lib, gpu)
         self._memory = Memory(self._session, lib, gpu.record, memory_limit)

@@ -32,8 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="WHAT",
         help="exit with 1 unless one device is known to have each of these: a backend; a device "
-        "such as levelzero:0; fp16 or fp64; or dp4a, xmx (also called dpas) or bdpas with optional "
-        ":INPUT and :OUTPUT types, as in xmx:bfloat16",
+        "such as levelzero:0; hardware; fp16 or fp64; or dp4a, xmx (also called dpas) or bdpas "
+        "with optional :INPUT and :OUTPUT types, as in xmx:bfloat16",
     )
     parser.add_argument(
         "--timeout",

@@ -15,7 +15,7 @@ FLOATS = {"fp16": "float16", "fp64": "float64"}
 
 class Requirement(NamedTuple):
     text: str
-    kind: Literal["backend", "device", "float", "path"]
+    kind: Literal["backend", "device", "hardware", "float", "path"]
     subject: str
     input: str | None = None
     output: str | None = None
@@ -31,6 +31,8 @@ def _parse(text: str) -> Requirement:
     backends = [*BUILT_IN, *plugins()]
     if name in backends:
         return Requirement(text, "backend", name)
+    if name == "hardware":
+        return Requirement(text, "hardware", name)
     if name in FLOATS:
         return Requirement(text, "float", name)
     if subject in PATHS and len(types) <= 2:
@@ -43,15 +45,18 @@ def _parse(text: str) -> Requirement:
             raise
         raise ValueError(
             f"--require takes a backend ({', '.join(backends)}), a device such as levelzero:0, "
-            f"{', '.join(FLOATS)}, or PATH[:INPUT[:OUTPUT]] with a PATH of {', '.join(PATHS)}, "
-            f"not {text!r}"
+            f"hardware, {', '.join(FLOATS)}, or PATH[:INPUT[:OUTPUT]] with a PATH of "
+            f"{', '.join(PATHS)}, not {text!r}"
         ) from None
 
 
 def check_requirements(
     requirements: list[Requirement], devices: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    """`met` is true, false or None for unknown; `devices` are those that meet every requirement."""
+    """`met` is true, false or None for unknown; `devices` are those that meet every requirement.
+
+    `emulated` are those among them that are not hardware.
+    """
     answers = {
         facts["device"]: all_of([_meets(facts, requirement) for requirement in requirements])
         for facts in devices
@@ -60,6 +65,7 @@ def check_requirements(
         "required": [requirement.text for requirement in requirements],
         "met": any_of(answers.values()),
         "devices": [name for name, answer in answers.items() if answer],
+        "emulated": [f["device"] for f in devices if f["emulated"] and answers[f["device"]]],
     }
 
 
@@ -67,6 +73,8 @@ def _meets(facts: dict[str, Any], requirement: Requirement) -> bool | None:
     _, kind, subject, operand, output = requirement
     if kind in ("backend", "device"):
         return all_of([facts[kind] == subject, facts["usable"]])
+    if kind == "hardware":
+        return all_of([not facts["emulated"], facts["usable"]])
     if kind == "float":
         return _has_float(facts, subject)
     if subject not in facts:

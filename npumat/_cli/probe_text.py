@@ -139,9 +139,11 @@ def _log_rows(facts: Facts) -> Rows:
         yield "", f"| {line}"
 
 
-def _verdict(required: list[str], met: bool | None, devices: list[str]) -> str:
+def _verdict(required: list[str], met: bool | None, devices: list[str], emulated: list[str]) -> str:
+    unmarked = [name for name in emulated if name.partition(":")[0] != "emu"]  # such as rknpu
+    names = (f"{name} (emulated)" if name in unmarked else name for name in devices)
     outcomes = {
-        True: f"met by {', '.join(devices)}",
+        True: f"met by {', '.join(names)}",
         False: "not met",
         None: "not met, because the answer is unknown",
     }

@@ -15,6 +15,8 @@ from npumat._errors import UnavailableError
 from npumat._ffi.fork import NoFork
 from npumat._ffi.signals import SignalsHeld
 
+#: The Python module inside each library that `npumat emulate` builds, in any release.
+DROP_IN_MODULE = "_npumat_librknnrt"
 _parsing = threading.RLock()
 
 
@@ -68,14 +70,21 @@ class Library:
     """A vendor's C API: functions as cffi function pointers, and constants, bound on first use.
 
     `address_of` gives a function's address, or None. A real library and a virtual runtime differ
-    in nothing else.
+    in nothing else but `emulated`, which a backend takes over from the library that it is handed.
     """
 
     def __init__(
-        self, ffi: Any, header: str, path: str, address_of: Callable[[str], int | None]
+        self,
+        ffi: Any,
+        header: str,
+        path: str,
+        address_of: Callable[[str], int | None],
+        *,
+        emulated: bool = False,
     ) -> None:
         self.ffi = ffi
         self.path = path
+        self.emulated = emulated
         self._prototypes = prototypes(header)
         self._address_of = address_of
 
@@ -126,6 +135,11 @@ class SharedObject:
     def address_of(self, name: str) -> int | None:
         function = getattr(self._loaded, name, None)
         return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
+
+    @property
+    def emulated(self) -> bool:
+        """Whether `npumat emulate` built it. A symbol tells, as paths and variables can mislead."""
+        return self.address_of(f"PyInit_{DROP_IN_MODULE}") is not None
 
 
 def find(what: str, variable: str, candidates: Sequence[str], remedy: str) -> SharedObject:

@@ -39,7 +39,7 @@ class RknpuBackend(Backend):
         self, npu: Connection, cores: tuple[int, ...], memory_limit: int | None, spread: bool
     ) -> None:
         self._npu, self._cores, self._spread = npu, cores, spread
-        self.cpu = npu.chip.cpu
+        self.cpu, self.emulated = npu.chip.cpu, npu.calls.lib.emulated
         self._limit = largest_weight(memory_limit)
         self._variants = dict(_modes(variants(npu.chip, npu.version, len(cores), self._limit)))
         self._domains = Domains(npu, cores, memory_limit, spread)

@@ -97,6 +97,9 @@ def test_one_device_must_meet_every_requirement(chips, required, devices):
     [
         ("levelzero:00", {"device": "levelzero:0"}, True),
         ("levelzero:0", {"device": "levelzero:0", "usable": False}, False),
+        ("hardware", {}, False),
+        ("hardware", {"emulated": False}, True),
+        ("hardware", {"emulated": False, "usable": False}, False),
         ("fp64", {"fp64": False}, False),
         ("fp16", {"device": "emu", "backend": "emu"}, False),
         ("fp16", {"backend": "ascend", "usable": None, "modes": []}, None),

@@ -44,7 +44,9 @@ def test_a_real_device_that_is_wrong_only_at_512_fails_in_every_kernel(monkeypat
     runtime = emu.runtime("dg2")
     right = runtime._product
     monkeypatch.setattr(runtime, "_product", lambda a, b: right(a, b) * (len(a) < 512))
-    with nm.device(open_backend(None, library=runtime.lib)) as device:
+    backend = open_backend(None, library=runtime.lib)
+    backend.emulated = False
+    with nm.device(backend) as device:
         head, *results = run_checks(device, 0)
     assert not head["facts"]["emulated"]
     details = [result["detail"] for result in results if result["status"] != "absent"]
