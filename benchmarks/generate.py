@@ -236,7 +236,7 @@ def main() -> None:
     facts |= {"threads": args.threads} | versions
     model = find_model(MODEL)
     tokenizer = read_tokenizer(model)
-    prompt = tokenizer.encode(read(ROOT / "examples/data/alice.txt")).ids[: args.prompt]
+    prompt = tokenizer.encode(read(ROOT / "examples/data/ferry.txt")).ids[: args.prompt]
     if len(prompt) < args.prompt:
         parser.error(f"--prompt must be at most {len(prompt)}, the length of the text")
     runs: dict[str, list[dict[str, Any]]] = {"npumat": [], "llama.cpp": []}

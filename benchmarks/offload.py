@@ -74,8 +74,8 @@ def main() -> None:
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    alice = (ROOT / "examples" / "data" / "alice.txt").read_text(encoding="utf-8")
-    text = transformers.AutoTokenizer.from_pretrained(GPT2)(alice, return_tensors="pt").input_ids
+    story = (ROOT / "examples" / "data" / "ferry.txt").read_text(encoding="utf-8")
+    text = transformers.AutoTokenizer.from_pretrained(GPT2)(story, return_tensors="pt").input_ids
     print('| `compute="float16"` | Multiply-adds on the NPU | Cosine | Greedy tokens | Memory |')
     print("|---" * 5 + "|")
     for name, kind, x in models(text):

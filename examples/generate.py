@@ -2,7 +2,7 @@
 
 python examples/generate.py "Why is the sky blue?" --device emu:rk3588 --precision int8
 python examples/generate.py --precision int4 --device "rknpu|emu"  # the quicker, call by call
-python examples/generate.py --perplexity examples/data/alice.txt --precision int4 --exact
+python examples/generate.py --perplexity examples/data/ferry.txt --precision int4 --exact
 python examples/generate.py "Once upon a time" --model distilbert/distilgpt2 --plain
 python examples/generate.py --precision int4 --save smol-int4  # then --model smol-int4 is quick
 python examples/generate.py --model Llama-3.2-1B-Instruct-Q4_K_M.gguf  # with its weights as stored
@@ -29,6 +29,7 @@ from _weights import PRECISIONS, open_weights, save
 import npumat as nm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: The default system prompt, quoted from that model's chat template.
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 
 

@@ -15,8 +15,8 @@ from tests.examples.test_models import EXAMPLES, NPU, example
 PROMPT = [1, 260, 263, 7, 100, 264, 260, 267, 33, 261, 262, 5]
 TENSORS = random_tensors(MIXED)
 SLOWING = np.linspace(1, 8, WIDTH // 2)
-#: That of SmolLM2's checkpoint in float32, over the first 160 tokens of alice.txt.
-FLOAT32_PERPLEXITY = 23.63
+#: That of SmolLM2's checkpoint by transformers in float32, over the first 160 tokens of ferry.txt.
+FLOAT32_PERPLEXITY = 43.40
 
 
 @pytest.fixture
@@ -222,7 +222,7 @@ def test_smollm2(module, generate, path):
     ours, theirs = module.read_tokenizer(path), module.read_tokenizer(folder)
     question = "What is the capital of France?"
     assert ours.chat(question) == module.chat(question)
-    text = module.read(EXAMPLES / "data" / "alice.txt") + module.chat(
+    text = module.read(EXAMPLES / "data" / "ferry.txt") + module.chat(
         "In  1865,\t½ é 中 🙂 \n\n I'M"
     )
     ids = theirs.encode(text).ids

@@ -88,9 +88,8 @@ def saved_int4(request, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def alice(module, folder, count):
-    """The text's first tokens."""
-    text = module.read(EXAMPLES / "data" / "alice.txt")
+def first_tokens(module, folder, count):
+    text = module.read(EXAMPLES / "data" / "ferry.txt")
     return module.read_tokenizer(folder).encode(text).ids[:count]
 
 
@@ -157,7 +156,7 @@ def test_greedy_float16_tokens_on_the_npu_equal_transformers(generate):
 
 def test_int8_perplexity_is_within_5_percent_of_transformers_in_float32(generate):
     module, folder = generate
-    tokens = alice(module, folder, module.CHUNK + 20)
+    tokens = first_tokens(module, folder, module.CHUNK + 20)
 
     def perplexity(precision):
         with closing(module.load_model(folder, "emu", precision)) as model:
@@ -173,7 +172,7 @@ def test_int8_perplexity_is_within_5_percent_of_transformers_in_float32(generate
 @pytest.mark.parametrize("device", ["emu", NPU])
 def test_fast_keeps_perplexity_within_5_percent(saved_int4, device):
     module, folder = saved_int4
-    tokens = alice(module, folder, 160)
+    tokens = first_tokens(module, folder, 160)
 
     def perplexity(fast):
         with closing(module.load_model(folder, device, fast=fast)) as model:
