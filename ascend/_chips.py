@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 _OLDEST_RELEASE = (8, 1)
 _FIRST_MX_RELEASE = (9, 0)
+#: These count as 9.0. On the A2 and A3 they still round a batch's sums, at some shapes only, which
+#: the first-use check may miss.
+_BETAS_OF_9_1 = r"9\.1\.0\W?(alpha|beta)"
 
 
 class Chip(NamedTuple):
@@ -50,7 +53,8 @@ class Chip(NamedTuple):
         numbers = re.match(r"(\d+)\.(\d+)", version or "")
         if numbers is None:
             return self
-        release = int(numbers[1]), int(numbers[2])
+        early = re.match(_BETAS_OF_9_1, numbers.string)
+        release = (9, 0) if early else (int(numbers[1]), int(numbers[2]))
         return self._replace(release=release, mx=self.mx and release >= _FIRST_MX_RELEASE)
 
 

@@ -76,12 +76,23 @@ def test_releases_are_compared_as_numbers(version, wide):
 
 
 def test_a_release_that_rounds_after_all_fails_the_first_use_check(monkeypatch):
-    monkeypatch.setattr(_entry, "cann_version", lambda _: "9.1.0-beta.1")
+    monkeypatch.setattr(_entry, "cann_version", lambda _: "9.1.0")
     a = whole((2, 5, 200), "float16", limit=100)
     for chip, x, words in ((A950, a[0], "float16 x"), (A2, a, "a batch of float16 x")):
         with card(chip, "9.0.0") as (device, _), pytest.warns(RuntimeWarning, match=words):
             result = nm.matmul(x, x.swapaxes(-1, -2), device=device)
         assert np.array_equal(result, exact(x) @ exact(x).swapaxes(-1, -2))
+
+
+@pytest.mark.parametrize("chip", [A2, A950])
+def test_a_beta_of_9_1_is_not_left_to_the_first_use_check(monkeypatch, recwarn, chip):
+    """On an A2 it rounds a batch at some shapes only, so a real one might pass that check."""
+    monkeypatch.setattr(_entry, "cann_version", lambda _: "9.1.0-beta.3")
+    a = whole((2, 5, 200), "float16", limit=100)
+    with card(chip, "9.0.0") as (device, _):
+        result = nm.matmul(a, a.swapaxes(1, 2), device=device)
+    assert np.array_equal(result, exact(a) @ exact(a).swapaxes(1, 2))
+    assert not recwarn
 
 
 @pytest.mark.parametrize("soc", OLDER)
