@@ -61,6 +61,20 @@ def test_a_long_batch_goes_in_runs_of_matrices_and_blocks_of_rows(monkeypatch, d
             assert launches(runtime, multiply, right) == {operation: 2 + 2 + 1}
 
 
+@pytest.mark.parametrize(
+    ("version", "soc", "operations"),
+    [
+        (None, None, f"aclnnMm or {BATCHED}"),
+        ("8.5", None, f"aclnnMm or, in float32, {BATCHED}"),
+        ("8.1", None, f"aclnnMm or {BATCHED}, in float32"),
+        (None, "Ascend310B4", "aclnnMm"),
+    ],
+)
+def test_a_plan_names_the_batched_operation(version, soc, operations):
+    with card(A2, version, soc) as (device, _):
+        assert f"({operations})" in nm.explain(*operands("float16"), device=device).route
+
+
 def test_a_prepared_batch_is_read_back_for_a_pickle():
     a, b = operands("float16")
     with nm.prepare(b, device=f"emu:{A2}") as layer, pickle.loads(pickle.dumps(layer)) as twin:

@@ -43,11 +43,11 @@ def test_sums_of_halves_are_not_rounded(chip, version, widened, half):
     with card(chip, version) as (device, _):
         result, route = product(device, a, b, strategy="tensor_core")
         assert np.array_equal(result, exact(a) @ exact(b))
-        assert ("in float32" in route) == widened
+        assert ("in float32)" in route) == widened
         with nm.prepare(b, device=device) as layer:
             assert layer.nbytes == b.size * (4 if widened else 2)
         narrow, route = product(device, a[:, :4], b[:4], out_dtype=half)
-        assert f"-> {half} (aclnnMm)" in route
+        assert f"-> {half} (aclnnMm or aclnnBatchMatMul)" in route
         assert np.array_equal(narrow, (exact(a[:, :4]) @ exact(b[:4])).astype(narrow.dtype))
 
 
