@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from npumat._ffi.library import Library
 BLOCK_BYTES = 2**26
 #: A staging buffer or workspace above this is freed after the call that needed it.
 CACHED_BYTES = 2**28
+_MOST_MISSING = 256
 
 
 class Card:
@@ -36,6 +38,8 @@ class Card:
         self._session = context._session
         self.block_bytes = min(BLOCK_BYTES, (self._session.memory_limit or 2**63) // 8)
         self._staging: dict[str, Buffer] = {}
+        #: The calls for which CANN had no kernel. Each is tried once, since CANN searches and logs.
+        self._missing: dict[str, DeviceError] = {}
         self._seconds = dict.fromkeys(("pack_seconds", "run_seconds", "unpack_seconds"), 0.0)
 
     @contextmanager
@@ -81,9 +85,17 @@ class Card:
         return Tensor(self._slot("result", layout(shape, dtype)[2]), shape, dtype)
 
     def run(self, operation: str, *arguments: Any) -> None:
-        with self.timing("run_seconds"), Executor(self.context, operation, *arguments) as executor:
-            self.stream._launch(executor)  # skips checking the group list, which we made
-            self.stream.synchronize()
+        if self._missing and (known := self._missing.get(_form([operation, *arguments]))):
+            raise copy(known)
+        try:
+            with self.timing("run_seconds"), Executor(self.context, operation, *arguments) as plan:
+                self.stream._launch(plan)  # skips checking the group list, which we made
+                self.stream.synchronize()
+        except DeviceError as error:
+            if lacks_kernel(error) and len(self._missing) < _MOST_MISSING:
+                # A copy has no traceback, which would keep the caller's arrays alive.
+                self._missing[_form([operation, *arguments])] = copy(error)
+            raise
 
     def fetch(self, tensor: Tensor, out: Array) -> None:
         """Copy a result to `out`, which has its type and may lack its last rows and columns."""
@@ -136,6 +148,15 @@ class Card:
             freeing.callback(self.stream._queue.drop_workspace, above)
             for slot in [slot for slot, held in self._staging.items() if held.nbytes > above]:
                 freeing.enter_context(self._staging.pop(slot))
+
+
+def _form(argument: Any) -> str:
+    """All of an argument that CANN's choice of a kernel may depend on."""
+    if isinstance(argument, list):
+        return f"[{', '.join(map(_form, argument))}]"
+    if isinstance(argument, Tensor):
+        return f"{argument.dtype}{argument.shape}{'T' * argument._swapped}"
+    return repr(argument)
 
 
 def slices(start: int, stop: int, step: int) -> Iterator[slice]:

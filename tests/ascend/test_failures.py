@@ -124,6 +124,15 @@ def test_a_list_moves_on_from_a_missing_kernel_only(monkeypatch, code, text, mis
                 nm.matmul(X, X.T, device=[device, "emu"])
 
 
+def test_a_missing_kernel_is_looked_for_once():
+    a, b = np.eye(3, dtype=np.float32)[:2]
+    with card(version="8.1", soc="Ascend310P3") as (device, runtime):
+        for _ in range(3):
+            with pytest.raises(nm.UnsupportedError, match=r"no kernel.*does not has any binary"):
+                nm.cross(a, b, device=device)
+        assert runtime.calls["aclnnLinalgCrossGetWorkspaceSize"] == 1
+
+
 def test_a_list_moves_on_from_the_cross_that_a_310p_lacks():
     a, b = np.eye(3, dtype=np.float32)[:2]
     with card(version="8.1", soc="Ascend310P3") as (device, _):
