@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
+from functools import partial
 from pathlib import Path
 
 import cffi
@@ -22,60 +21,43 @@ LIBRARY, REDIRECT = "librknnrt.so", "redirect.so"
 
 
 def library_folder(runtime: VirtualRknn) -> Path:
-    """The folder of a library like `runtime`. Its name holds a hash of all that goes into it."""
+    """The folder of a library like `runtime`."""
     if sys.platform != "linux":
         raise UnavailableError("librknnrt.so can only be built on Linux")
+    from emu._dropin.cache import cached_folder  # it needs modules that Windows lacks
+
     libpython = _libpython()
     parts = source.parts(runtime, libpython)
     sources = [path.read_bytes() for path in (Path(__file__), source.HERE / "redirect.c")]
-    key = hashlib.sha256(repr((parts, sources, cffi.__version__, sys.version)).encode())
-    folder = _cache() / f"{runtime.chip}-{key.hexdigest()[:16]}"
-    if not all((folder / name).is_file() for name in (LIBRARY, REDIRECT)):
-        _build(parts, libpython, folder)
-    return folder
+    recipe = repr((parts, sources, cffi.__version__, sys.version))
+    build = partial(_build, parts, libpython)
+    return cached_folder(runtime.chip, recipe, (LIBRARY, REDIRECT), build)
 
 
-def _cache() -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "npumat"
-    if any(separator in str(root) for separator in ":;"):
-        raise UnavailableError(f"the loader cannot take the path {root}; set XDG_CACHE_HOME")
-    return root
-
-
-def _build(parts: tuple[str, str, str], libpython: Path, folder: Path) -> None:
-    """Whole files are moved into place, so that any number of builds may race."""
+def _build(parts: tuple[str, str, str], libpython: Path, work: Path, folder: Path) -> None:
+    """Compile the files in `work`, for use in `folder`."""
     compiler, headers = _compiler(), _headers()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=folder)
-    except OSError as error:
-        raise UnavailableError(
-            f"cannot write to {folder} ({error.strerror}); set XDG_CACHE_HOME to a writable folder"
-        ) from None
-    with scratch as name:
-        work = Path(name)
-        source.emit(*parts, work / "library.c")
-        # The library must outlive dlclose: it holds an interpreter.
-        linking = ["-soname", LIBRARY, "-z", "nodelete", "-rpath", str(libpython.parent)]
-        arguments = {
-            LIBRARY: [
-                *(f"-I{header}" for header in headers),
-                *("-fvisibility=hidden", "library.c", str(libpython), "-pthread", "-ldl"),
-                *(word for option in linking for word in ("-Xlinker", option)),
-            ],
-            REDIRECT: [
-                f"-DLIBRARY={source.c_string(str(folder / LIBRARY))}",
-                *("-nostdlib", "-fno-stack-protector", str(source.HERE / "redirect.c")),
-            ],
-        }
-        for output, rest in arguments.items():
-            command = [*compiler, "-shared", "-fPIC", "-O1", "-o", output, *rest]
-            done = subprocess.run(
-                command, cwd=work, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
-            )
-            if done.returncode:
-                raise UnavailableError(f"{compiler[0]} cannot build {output}:\n{done.stderr}")
-            (work / output).replace(folder / output)
+    # The library must outlive dlclose: it holds an interpreter.
+    linking = ["-soname", LIBRARY, "-z", "nodelete", "-rpath", str(libpython.parent)]
+    arguments = {
+        LIBRARY: [
+            *(f"-I{header}" for header in headers),
+            *("-fvisibility=hidden", "library.c", str(libpython), "-pthread", "-ldl"),
+            *(word for option in linking for word in ("-Xlinker", option)),
+        ],
+        REDIRECT: [
+            f"-DLIBRARY={source.c_string(str(folder / LIBRARY))}",
+            *("-nostdlib", "-fno-stack-protector", str(source.HERE / "redirect.c")),
+        ],
+    }
+    source.emit(*parts, work / "library.c")
+    for output, rest in arguments.items():
+        command = [*compiler, "-shared", "-fPIC", "-O1", "-o", output, *rest]
+        done = subprocess.run(
+            command, cwd=work, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+        )
+        if done.returncode:
+            raise UnavailableError(f"{compiler[0]} cannot build {output}:\n{done.stderr}")
 
 
 def _compiler() -> list[str]:
