@@ -1,9 +1,13 @@
 """The parts of the build that pyproject.toml cannot state: C kernels, and include/ in the wheel."""
 
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("npumat/_kernels/c")
 FAMILIES = [*KERNELS.iterdir(), *Path("rknpu/_host/c").iterdir()]
@@ -25,10 +29,28 @@ def extension(folder: Path) -> Extension:
     )
 
 
+class ParallelBuild(build_ext):
+    """Compiles a module's files side by side. setuptools does that only with whole modules."""
+
+    def build_extensions(self) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_in_parallel(sources: list[str], **options: Any) -> list[str]:
+            # Up to four, which a board with 2 GB of memory can hold.
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+                return list(pool.map(lambda name: compile_files([name], **options)[0], sources))
+
+        if sys.platform != "win32":  # MSVC's compiler object sets itself up at its first use
+            self.compiler.compile = compile_in_parallel
+        super().build_extensions()
+
+
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     packages=[
         *find_packages(include=[f"{name}*" for name in PACKAGES]),
         "npumat._include",
+        "npumat._include.rknn",
     ],
     package_dir={"npumat._include": "include"},
     package_data={"": ["py.typed", "*.h", "*.c", "*.cl", "*.spv", "*.json"]},

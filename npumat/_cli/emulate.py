@@ -42,11 +42,13 @@ def _options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add("--trace", action="store_true", help="print each call, as NPUMAT_TRACE=1 does")
     add("--strict", action="store_true", help="exit with 1 after a leak or misuse")
     add("--library-dir", action="store_true", help="print the library's folder, for linking")
+    add("--include-dir", action="store_true", help="print the headers' folder, for compiling")
     return parser
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s CHIP [options] -- COMMAND ...\n       %(prog)s CHIP --library-dir"
+    forms = ("[options] -- COMMAND ...", "--library-dir", "--include-dir")
+    parser.usage = "\n       ".join(f"%(prog)s CHIP {form}" for form in forms)
     parser.add_argument("chip", choices=_CHIPS, metavar="CHIP", help=", ".join(_CHIPS))
     _options(parser).add_argument(
         "command",
@@ -62,8 +64,13 @@ def run(args: argparse.Namespace) -> int:
     from emu._dropin.build import library_folder
     from emu._rknn import create_runtime
 
-    if args.library_dir == bool(args.command):
-        raise ValueError("give either a command, as in `rk3588 -- ./program`, or --library-dir")
+    if args.library_dir + args.include_dir + bool(args.command) != 1:
+        raise ValueError(
+            "give either a command, as in `rk3588 -- ./program`, or --library-dir, or --include-dir"
+        )
+    if args.include_dir:
+        print(_header_folder())
+        return 0
     faults = Faults.from_environment() if args.faults is None else Faults.parse(args.faults)
     folder = library_folder(create_runtime(args.chip, faults))
     if args.library_dir:
@@ -75,6 +82,13 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         print(f"npumat emulate: cannot run {args.command[0]}: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def _header_folder() -> Path:
+    """Not include/ itself, whose other headers would hide Intel's and Huawei's own."""
+    from npumat._ffi.library import include_folder
+
+    return include_folder() / "rknn"
 
 
 def _environment(args: argparse.Namespace, folder: Path) -> dict[str, str]:
@@ -92,6 +106,8 @@ def _environment(args: argparse.Namespace, folder: Path) -> dict[str, str]:
         others = environment.get(name, "").split(":")
         outer = [path for path in others if path and Path(path).name != REDIRECT]
         environment[name] = ":".join([str(first), *outer])
+    for name in "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH":  # last, so that the user's headers win
+        environment[name] = ":".join(filter(None, [environment.get(name), str(_header_folder())]))
     return environment
 
 

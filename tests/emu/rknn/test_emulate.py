@@ -1,5 +1,6 @@
 """`npumat emulate`, with real programs and a real librknnrt.so."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import pytest
 
+import rknpu
 from emu._dropin import build
 from npumat import UnavailableError
-from npumat._ffi.library import include_folder
+from rknpu._chips import TYPES
 from tests.emu.rknn.api import virtual
 from tests.support import ROOT, require, run_python
 
@@ -44,7 +46,8 @@ def program(cache, tmp_path_factory):
     path = tmp_path_factory.mktemp("program") / "threads"
     folder = emulate("rk3588", "--library-dir", check=True).stdout.strip()
     linking = ["-L", folder, "-Xlinker", "-rpath", "-Xlinker", folder, "-lrknnrt", "-pthread"]
-    source = ["-I", include_folder(), PROGRAMS / "threads.c"]
+    headers = emulate("rk3588", "--include-dir", check=True).stdout.strip()
+    source = ["-I", headers, PROGRAMS / "threads.c"]
     subprocess.run([*build._compiler(), *source, *linking, "-o", path], check=True)
     return path
 
@@ -79,17 +82,64 @@ def test_a_script_in_an_environment_without_npumat(tmp_path):
     assert outcome(done) == (0, "12 right\n", "")
 
 
-def test_the_rknpu_device_finds_the_library():
-    code = (
-        "import numpy as np, npumat as nm; a = np.ones((4, 36), 'float16');"
-        "print(nm.matmul(a, a.T, device='rknpu').max())"
+def test_the_rknpu_device_finds_the_library_and_every_report_says_emulated():
+    done = emulate("rk3566", "--strict", "--", sys.executable, PROGRAMS / "labels.py")
+    assert (done.returncode, done.stderr) == (0, "")
+    text, selftest = done.stdout.split("required rknpu: met by rknpu (emulated)\n")
+    assert text.startswith("product: 36.0 True\ntimed: False\ndevice   rknpu (emulated)\n")
+    assert "EMULATED: these are this CPU's times" in text
+    assert "rknpu: RK3566 (emulated)" in text
+    assert json.loads(selftest)["devices"][0]["emulated"] is True
+
+
+def test_the_label_follows_the_file(tmp_path, monkeypatch):
+    copy = shutil.copy(build.library_folder(virtual("rk3588")) / "librknnrt.so", tmp_path / "x.so")
+    monkeypatch.setenv("NPUMAT_RKNN_LIBRARY", str(copy))
+    assert rknpu.load().emulated
+    other = tmp_path / "librknnrt.so"
+    source = b"int rknn_matmul_run(void) { return 0; }"
+    subprocess.run([*build._compiler(), "-shared", "-xc", "-", "-o", other], input=source)
+    monkeypatch.setenv("NPUMAT_RKNN_LIBRARY", str(other))
+    monkeypatch.setenv("NPUMAT_RKNN_CHIP", "rk3588")
+    assert not rknpu.load().emulated
+
+
+def test_c_and_cpp_find_the_headers_and_the_library_unaided(tmp_path):
+    require(shutil.which("cc") and shutil.which("c++"), "there is no C++ compiler")
+    (tmp_path / "names.c").write_text(
+        '#include <stdio.h>\n#include "rknn_api.h"\n#include <rknn_matmul_api.h>\n'
+        "int main(int count, char **words) { (void)words;"
+        + "".join(f"puts(get_matmul_type_string({each.name}));" for each in TYPES.values())
+        + "puts(get_type_string(RKNN_TENSOR_INT4)); return count > 1 && rknn_matmul_run(0); }\n"
     )
-    done = emulate("rk3588", "--strict", "--", sys.executable, "-c", code)
-    assert outcome(done) == (0, "36.0\n", "")
+    line = "names.c -Wall -Wextra -pedantic -Werror -lrknnrt && ./a.out"
+    done = emulate("rk3588", "--", "sh", "-c", f"cc {line} && c++ {line}", cwd=tmp_path)
+    names = "".join(f"{each.name}\n" for each in TYPES.values())
+    assert outcome(done) == (0, f"{names}INT4\n" * 2, "")
 
 
-def test_the_conformance_suite_passes_on_rknpu():
-    suite = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/conformance", "-m", "rig"]
+def test_the_vendors_headers_win_even_from_a_system_folder(tmp_path):
+    names = ["rknn_api.h", "rknn_matmul_api.h", "ze_api.h", "acl.h"]
+    for name in names:
+        (tmp_path / name).write_text(f"theirs_{name}\n")
+    (tmp_path / "all.c").write_text("".join(f"#include <{name}>\n" for name in names))
+    command = [*build._compiler(), "-E", "-P", "-idirafter", tmp_path, tmp_path / "all.c"]
+    assert emulate("rk3588", "--", *command).stdout.split() == [f"theirs_{x}" for x in names]
+
+
+def test_the_conformance_suite_passes_on_rknpu(request):
+    """All of it runs on emu:rk3588 anyway, so by default a part will do to cross the C front."""
+    part = "" if request.config.getoption("exhaustive") else "test_prepared.py"
+    suite = [
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "rig",
+        f"tests/conformance/{part}",
+    ]
     done = emulate("rk3588", "--", sys.executable, *suite, "--device", "rknpu", cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout
@@ -149,6 +199,7 @@ def test_status_arguments_and_signals_pass_through(options):
     ("arguments", "status", "words"),
     [
         (["rk3588"], 2, "give either a command"),
+        (["rk3588", "--include-dir", "--library-dir"], 2, "give either a command"),
         (["rk3588", "--faults", "oops", "--", "true"], 2, "unknown fault 'oops'"),
         (["rk3588", "--faults", "version=0.9", "--", "true"], 2, "from 1.5.2 on"),
         (["rk3588", "--", "./no-such-program"], 127, "cannot run ./no-such-program"),
@@ -181,6 +232,7 @@ def test_what_is_missing_is_named(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     refused("set XDG_CACHE_HOME")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
     refused(r"needs Python\.h")
     monkeypatch.setenv("CC", "no-such-cc")
