@@ -1,5 +1,6 @@
 """GGUF, with the gguf package as the writer and the oracle."""
 
+import io
 import os
 import pickle
 import struct
@@ -110,7 +111,7 @@ def test_opening_reads_no_vocabulary_and_no_tensor(path):
     tensors = {"w": ("Q4_K", random_blocks("Q4_K", (2048, 256)))}
     write_gguf(path, tensors, lambda writer: writer.add_token_list(list(map(str, range(20_000)))))
     nm.load(path)
-    assert scratch_bytes(lambda: len(nm.load(path))) < 50_000
+    assert scratch_bytes(lambda: len(nm.load(path))) < 40_000 + io.DEFAULT_BUFFER_SIZE
 
 
 def test_other_types_are_refused_entry_by_entry(path):
