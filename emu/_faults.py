@@ -44,7 +44,7 @@ class Faults:
     max_buffer: int | None = None
     #: An Intel GPU finishes nothing, until this is switched off.
     hang: bool = False
-    #: An Intel GPU is reset instead of finishing its next work. That switches this off.
+    #: An Intel GPU is reset instead of finishing its next work, and this runtime has lost it.
     reset: bool = False
 
     @classmethod

@@ -76,6 +76,10 @@ class ComputeRuntime(ObjectRuntime):
 
     def zeCommandListHostSynchronize(self, commands: Any, timeout: int) -> int:
         queue, release = self._find(commands, "command list").state, self.release.number
+        to_host = (command.write.allocation.kind != "device memory" for command in queue.pending)
+        if release == (23, 30) and queue.in_order and any(to_host):
+            queue.discard()
+            raise Misuse("this release does not flush an in-order list's results to the host")
         if timeout == _FOREVER or release == (23, 22) or not self._hangs(queue):
             self._wait_without_limit(queue)
         elif release < (23, 35):  # these report success when the time is up
@@ -93,7 +97,7 @@ class ComputeRuntime(ObjectRuntime):
         if queue.pending and self.faults.reset:
             self.faults.reset = self.faults.hang = False
             self._reset()
-            raise self.refusal("DEVICE_LOST", "the GPU was reset")
+            self._refuse_if_lost()
         queue.drain()
 
     def zeCommandListAppendBarrier(self, commands: Any, *events: Any) -> int:

@@ -43,9 +43,8 @@ class ObjectRuntime(DiscoveryRuntime):
         self._numbers = count(0x100000, 0x10)  # never reused, so a stale handle is always caught
         self._memory = AddressSpace()
         self._queues: list[Queue] = []
-        #: The contexts that a reset has made invalid, and whether it has been asked about since.
-        self._lost: set[Object] = set()
-        self._reset_unconfirmed = False
+        #: After a reset. Intel's driver for Linux never recovers within the process.
+        self._lost = False
 
     def live(self) -> dict[str, int]:
         with self._lock:
@@ -67,29 +66,26 @@ class ObjectRuntime(DiscoveryRuntime):
         if found is None or found.kind != kind:
             raise Misuse(f"{self._address(handle):#x} is not a live {kind}")
         if not to_free:
-            self._refuse_if_lost(found)
+            self._refuse_if_lost()
         return found
 
-    def _refuse_if_lost(self, found: Object) -> None:
-        while found.parent is not None:
-            found = found.parent
-        if found in self._lost:
-            raise self.refusal("DEVICE_LOST", "the context is from before the GPU was reset")
+    def _refuse_if_lost(self) -> None:
+        if self._lost:
+            raise self.refusal("DEVICE_LOST", "the GPU was reset")
 
     def _reset(self) -> None:
-        self._lost = {each for each in self._objects.values() if each.kind == "context"}
-        self._reset_unconfirmed = True
+        self._lost = True
         for queue in self._queues:
             queue.discard()
 
     def _destroy(self, handle: Any, kind: str) -> int:
-        """In a lost context it reports that, as every call does, but only after freeing."""
+        """On a lost device it reports that, as every call does, but only after freeing."""
         found = self._find(handle, kind, to_free=True)
         for each in self._resources():
             if each.parent is found:
                 raise Misuse(f"the {kind} still has its {each.kind}")
         del self._objects[self._address(handle)]
-        self._refuse_if_lost(found)
+        self._refuse_if_lost()
         return 0
 
     def _pending(self, but: Queue | None = None) -> list[Command]:
@@ -103,16 +99,15 @@ class ObjectRuntime(DiscoveryRuntime):
 
     def zeDeviceGetStatus(self, device: Any) -> int:
         self.device(device)
-        self._reset_unconfirmed = False
         if self.release.number <= (22, 43):
             raise self.refusal("UNSUPPORTED_FEATURE")
+        self._refuse_if_lost()
         return 0
 
     def zeContextCreate(self, driver: Any, description: Any, out: Any) -> int:
         self.driver(driver)
         self.struct(description, "CONTEXT_DESC")
-        if self._reset_unconfirmed:
-            raise self.refusal("DEVICE_LOST", "after a reset, zeDeviceGetStatus must come first")
+        self._refuse_if_lost()
         return self._create(out, "context", None, None)
 
     def zeContextDestroy(self, context: Any) -> int:
@@ -160,7 +155,7 @@ class ObjectRuntime(DiscoveryRuntime):
             if any(span.allocation is found for span in command.spans):
                 raise Misuse("a command that was not waited for still uses this memory")
         self._memory.free(found)
-        self._refuse_if_lost(owner)
+        self._refuse_if_lost()
         return 0
 
     # Modules.

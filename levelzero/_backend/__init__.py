@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -10,9 +11,10 @@ from levelzero._backend.memory import Memory
 from levelzero._backend.selection import select
 from levelzero._backend.session import Session
 from levelzero._backend.tiling import Tiling, int4_group, tile
-from levelzero._backend.weight import GpuWeight
+from levelzero._backend.weight import BorrowedBatch, GpuWeight
 from levelzero._probe.discovery import FoundDevice
 from npumat._arrays import check_options, whole_number
+from npumat._dtypes import Array
 from npumat._ffi.library import Library
 from npumat._ffi.owners import on_error
 from npumat.backend import Backend, Mode, Weight
@@ -21,8 +23,9 @@ from npumat.backend import Backend, Mode, Weight
 class LevelZeroBackend(Backend):
     """`memory_limit` caps the bytes of resident weights and working buffers together."""
 
-    # Both entry points of a module, with several groups, ragged in every direction.
-    check_shapes = ((5, 83, 70), (67, 83, 133))
+    # Both entry points of a module, with several groups, ragged in every direction. The last
+    # gives each slice of K several steps, and more than one group.
+    check_shapes = ((5, 83, 70), (67, 83, 133), (2, 531, 5))
 
     def __init__(
         self, lib: Library, gpu: FoundDevice, *, memory_limit: int | None = None, **unknown: Any
@@ -51,7 +54,19 @@ class LevelZeroBackend(Backend):
             weight.upload(b)
         return weight
 
-    load_batch = load
+    def load_batch(self, mode: Mode, b: Any, *, keep: bool) -> Weight:
+        if keep:
+            return self.load(mode, b, keep=True)
+        return BorrowedBatch(b, partial(self._multiply_in_parts, mode))
+
+    def _multiply_in_parts(self, mode: Mode, a: Array, b: Any, out: Array) -> None:
+        """A batch that is used once is halved until its parts are small enough."""
+        if b.ndim == 2 or self._memory.suits_one_use(self._tiling(mode, b)):
+            self.multiply_once(mode, a, b, out)
+            return
+        half = len(b) // 2
+        for part in (slice(half), slice(half, None)) if half else (0,):
+            self._multiply_in_parts(mode, a[part], b[part], out[part])
 
     def _tiling(self, mode: Mode, b: Any) -> Tiling:
         program, (*batch, k, n) = self._programs[mode], b.shape

@@ -39,7 +39,7 @@ class Memory:
         self._limit = limit or inf
         self._capacity = gpu.memory_size or inf
         self.largest_buffer = min(LARGEST_BUFFER, gpu.max_allocation)
-        self._most_room = int(min(WORKSPACE, self.largest_buffer, self._capacity / 16))
+        self.most_room = int(min(WORKSPACE, self.largest_buffer, self._capacity / 16))
         #: How many allocations a workspace has.
         self._copies = 1 if gpu.integrated else 2
         self._workspace: Workspace | None = None
@@ -86,7 +86,7 @@ class Memory:
     def room(self) -> int:
         """The bytes that one copy of the workspace may have."""
         left = self._allowed() - self._weight_bytes()
-        return int(min(self._most_room, left / self._copies))
+        return int(min(self.most_room, left / self._copies))
 
     def workspace(self, nbytes: int, room: int) -> Workspace:
         """At least `nbytes`. It grows by doubling while that fits `room`."""
@@ -133,9 +133,18 @@ class Memory:
             f"{bound} in use; {remedy} or close other weights"
         )
 
+    def suits_one_use(self, tiling: Tiling) -> bool:
+        """Whether it could go in the spare buffer, and leave as much again for the workspace."""
+        left = self._allowed() - self._weight_bytes() - self._least_workspace(tiling) * self._copies
+        return tiling.nbytes <= min(_LARGEST_SPARE, left / 2)
+
+    def _least_workspace(self, tiling: Tiling) -> int:
+        """What that weight and the resident ones need."""
+        return max(tiling.least_workspace, max(self._needs, default=0))
+
     def make_room(self, tiling: Tiling) -> None:
         """Refuse a new weight, or free the workspace and the spare buffer if it needs that."""
-        workspace = max(tiling.least_workspace, max(self._needs, default=0))
+        workspace = self._least_workspace(tiling)
         if self.nbytes + tiling.nbytes + workspace * self._copies > self._allowed():
             self.check_room(tiling, self._weight_bytes(), self._elsewhere(), workspace)
             self._drop_workspace()

@@ -77,6 +77,8 @@ class GpuWeight(Weight):
             at_once = tiling.at_once(m, room)
             workspace = memory.workspace(tiling.workspace_bytes(*at_once), room)
             steps = plan_steps(self._session, tiling, buffers, workspace, m, at_once)
+            if at_once != tiling.at_once(m, memory.most_room):
+                return steps  # there may be more room next time
             known = workspace.steps.setdefault(buffers[0], {})
             if len(known) > FEW_ROWS:  # enough for a prompt, and every size of a decoding batch
                 del known[next(iter(known))]
@@ -119,6 +121,21 @@ class GpuWeight(Weight):
             self._memory.recycle(buffers[0])
         else:
             self._memory.free(*buffers)
+
+
+class BorrowedBatch(Weight):
+    """The caller's batch, which `multiply(a, b, out)` uploads as it goes."""
+
+    nbytes = 0
+
+    def __init__(self, b: Any, multiply: Callable[[Array, Any, Array], None]) -> None:
+        self._b, self._multiply = b, multiply
+
+    def multiply(self, a: Array, out: Array) -> None:
+        self._multiply(a, self._b, out)
+
+    def read(self) -> Any:
+        return self._b
 
 
 def _each_array(rows: QuantizedRows, change: Callable[[Array], Array]) -> QuantizedRows:

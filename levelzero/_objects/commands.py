@@ -25,8 +25,9 @@ _WAIT = "zeCommandListHostSynchronize"
 _FOREVER = 2**64 - 1
 #: Nanoseconds that tell a finished list from a busy one, on a driver that calls both a success.
 _SHORT_WAIT = 10**8
-#: The build of Intel's release 23.30. It has in-order lists, and still claims API version 1.3.
-_FIRST_IN_ORDER_BUILD = 26918
+#: The build of Intel's release 23.35, which still claims API version 1.3. 23.30 has in-order
+#: lists too, but a wait for one does not flush the GPU's cache, so the host may read stale sums.
+_FIRST_IN_ORDER_BUILD = 27191
 # What a GPU that hangs may still touch. It is left for the end of the process to free.
 _abandoned: list[_Pending] = []
 

@@ -29,8 +29,8 @@ _ALIGNMENT = 64
 # Driver 22.43 claims SPIR-V 1.2, reads 1.4, and exits the process on 1.5.
 _ALWAYS_READ = (1, 4)
 _AFTER_LOSS = (
-    "the GPU hung or was reset, and all that was in its memory is gone. Close this device or "
-    "context, open it again, and prepare the weights anew; if that fails too, restart the process"
+    "the GPU hung or was reset, and all that was in its memory is gone. Restart the process: to "
+    "close the device and open it again is not enough with Intel's driver for Linux"
 )
 
 
@@ -64,7 +64,7 @@ class Context(Owner):
         self._lib, self._device, self._record = lib, gpu.device, gpu.record
         #: The function that reported DEVICE_LOST, after which nothing in the context is valid.
         self._lost = ""
-        # After a reset, no context can be made until the device has been asked for its status.
+        # The specification asks for this after a reset, and it finds a device that stays lost.
         status = invoke(lib, "zeDeviceGetStatus", gpu.device)
         if status and not is_lacking(status):
             self._fail("zeDeviceGetStatus", status)

@@ -217,6 +217,29 @@ def test_a_batch_is_one_launch(chip, quantized):
         assert runtime.calls["zeCommandListAppendLaunchKernel"] == 2
 
 
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_batch_that_is_used_once_need_not_fit(quantized):
+    a, b = random((3, 21, 1, 256), "float16"), random((3, 21, 256, 128), "float16", 1)
+    b = nm.quantize(b, "int4", axis=-2, group_size=32) if quantized else b
+    with opened("bmg", memory_limit=2**19) as (device, runtime):
+        assert_right(nm.matmul(a, b, device=device), a, b)
+        assert device.stats()["bytes"] <= 2**19
+        assert runtime.calls["zeCommandListAppendLaunchKernel"] < 63
+
+
+def test_a_product_is_cut_up_only_while_memory_is_short():
+    a, launches = np.ones((512, 64), np.float16), []
+    with opened("mtl", memory_limit=2**20) as (device, runtime):
+        layer = nm.prepare(B, device=device)
+        other = nm.prepare(np.ones((512, 940), np.float16), device=device)
+        for _ in range(2):
+            runtime.calls.clear()
+            assert_right(layer(a), a, B)
+            launches.append(runtime.calls["zeCommandListAppendLaunchKernel"])
+            other.close()
+    assert launches[0] > launches[1] == 1
+
+
 def test_weights_that_take_turns_each_get_their_own_arguments_and_sums():
     a = random((300, 64), "float16")
     weights = [B, B[::-1], B[:, :50], INT4]

@@ -125,7 +125,7 @@ def test_a_barrier_orders_commands():
     assert (bench.copy(bench.device, bench.c, 4), bench.wait()) == (0, 0)
 
 
-@pytest.mark.parametrize(("version", "ordered"), [("23.26", False), ("23.30", True)])
+@pytest.mark.parametrize(("version", "ordered"), [("23.26", False), ("23.35", True)])
 def test_an_old_driver_ignores_the_in_order_flag(monkeypatch, version, ordered):
     monkeypatch.setattr(commands, "_has_in_order_lists", lambda _: True)
     bench = Bench(version=version)

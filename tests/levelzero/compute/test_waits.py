@@ -28,7 +28,7 @@ def limited(version=None, timeout=0.02):
 
 
 @pytest.mark.parametrize(
-    ("version", "barriers"), [("23.22", 2), ("23.26", 2), ("23.30", 0), ("24.35", 0), (None, 0)]
+    ("version", "barriers"), [("23.22", 2), ("23.26", 2), ("23.30", 2), ("23.35", 0), (None, 0)]
 )
 def test_barriers_are_only_for_drivers_without_in_order_lists(version, barriers):
     runtime, parts = limited(version, None)
@@ -39,7 +39,7 @@ def test_barriers_are_only_for_drivers_without_in_order_lists(version, barriers)
     assert not runtime.misuse
 
 
-@pytest.mark.parametrize("version", ["23.26", "23.30", "24.35"])
+@pytest.mark.parametrize("version", ["23.26", "23.30", "23.35"])
 def test_a_wait_that_lasts_its_limit_is_overdue_until_the_gpu_has_finished(version):
     runtime, parts = limited(version)
     result = Buffer(parts.context, 64, host=True)
@@ -128,27 +128,18 @@ def test_a_wait_that_keeps_failing_frees_nothing_that_the_gpu_may_use(monkeypatc
 
 @pytest.mark.parametrize("version", ["22.43", None])
 @pytest.mark.parametrize("chip", ["mtl", "bmg"])
-def test_after_a_reset_the_device_says_so_until_it_is_opened_again(chip, version):
+def test_after_a_reset_the_device_says_so_at_every_use(chip, version):
     with opened(chip, emu.runtime(chip, emu.Faults(version=version))) as (device, runtime):
         layer = nm.prepare(B, device=device)
         runtime.faults.reset = True
         uses = [lambda: layer(A), lambda: layer(A), lambda: nm.matmul(A, B, device=[device, "emu"])]
         for use in uses:
-            with pytest.raises(nm.DeviceError, match=r"DEVICE_LOST.*open it again.*restart"):
+            with pytest.raises(nm.DeviceError, match=r"DEVICE_LOST.*Restart the process"):
                 use()
             assert use is uses[0] or not runtime.calls, "an invalid handle was used"
             runtime.calls.clear()
-    with opened(chip, runtime) as (device, _):
-        assert_right(nm.matmul(A, B, device=device), A, B)
-
-
-def test_the_remedy_works_for_a_shared_device():
-    device = nm.device("emu:dg2")
-    emu.runtime_of(device).faults.reset = True
-    with pytest.raises(nm.DeviceError, match="DEVICE_LOST"):
-        nm.matmul(A, B, device="emu:dg2")
-    device.close()
-    assert_right(nm.matmul(A, B, device="emu:dg2"), A, B)
+    with opened(chip, runtime) as (device, _), pytest.raises(nm.DeviceError, match="Restart"):
+        nm.matmul(A, B, device=device)
 
 
 def test_a_reset_reaches_every_object_of_every_context_and_all_can_be_closed():
@@ -163,7 +154,7 @@ def test_a_reset_reaches_every_object_of_every_context_and_all_can_be_closed():
         lambda: CommandList(parts.context),
         lambda: Buffer(other, 64),
     ]:
-        with pytest.raises(nm.DeviceError, match=r"DEVICE_LOST.*open it again"):
+        with pytest.raises(nm.DeviceError, match=r"DEVICE_LOST.*Restart the process"):
             use()
     for owner in (other, *vars(parts).values()):
         owner.close()
@@ -171,10 +162,10 @@ def test_a_reset_reaches_every_object_of_every_context_and_all_can_be_closed():
     assert runtime.report() == []
 
 
-def test_the_virtual_driver_makes_no_context_after_a_reset_until_it_is_asked_for_its_status():
-    runtime, parts = limited()
-    runtime.faults.reset, runtime.lib.zeDeviceGetStatus = True, lambda _: 0
-    with pytest.raises(nm.DeviceError, match="DEVICE_LOST"):
-        parts.start()
-    with pytest.raises(nm.DeviceError, match=r"zeContextCreate.*DEVICE_LOST"):
-        Context(runtime.lib)
+def test_the_virtual_23_30_shows_no_results_of_an_in_order_list(monkeypatch):
+    monkeypatch.setattr(commands, "_has_in_order_lists", lambda _: True)
+    runtime, parts = limited("23.30", None)
+    parts.start()
+    with pytest.raises(nm.DeviceError):
+        parts.commands.synchronize()
+    assert "does not flush" in runtime.misuse[0]
