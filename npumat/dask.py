@@ -14,6 +14,7 @@ import numpy as np
 import npumat
 from npumat import _arguments as arguments
 from npumat._devices.names import default_device
+from npumat._devices.weight_handle import CLOSED
 from npumat._dtypes import Array, DType, by_name
 from npumat._engine.plan import Call, check_columns, plan
 from npumat._engine.top_k import check_top_k
@@ -190,7 +191,7 @@ class Distributed(Closing, Layer):
         """Prepare each part that has no live worker, on the worker that holds the fewest."""
         matrix = self._matrix
         if matrix is None:
-            raise ValueError("the prepared weight is closed")
+            raise ValueError(CLOSED)
         workers = self._workers()
         holders = [holder if holder in workers else None for holder in self._holders]
         unplaced = [part for part, holder in enumerate(holders) if holder is None]

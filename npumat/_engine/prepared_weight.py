@@ -85,8 +85,8 @@ class PreparedWeight(ResidentWeight):
 
     def matrices(self) -> list[PreparedWeight]:
         if not self._each:
-            each = matrices(self.source())
-            self._each = prepare_each(self.connection, each, self._likely, self._writable)
+            each = ((matrix, self._likely) for matrix in matrices(self.source()))
+            self._each = prepare_each(self.connection, each, self._writable)
             self._keep({})
         return self._each
 
@@ -156,12 +156,12 @@ class PreparedWeight(ResidentWeight):
 
 
 def prepare_each(
-    connection: Connection, weights: Iterable[Matrix], likely: Signature, writable: bool = False
+    connection: Connection, weights: Iterable[tuple[Matrix, Signature]], writable: bool = False
 ) -> list[PreparedWeight]:
-    """All of the weights on the device, or none."""
+    """All of the weights on the device, each for its likely product; or none."""
     prepared: list[PreparedWeight] = []
     try:
-        prepared.extend(PreparedWeight(connection, weight, likely, writable) for weight in weights)
+        prepared.extend(PreparedWeight(connection, b, likely, writable) for b, likely in weights)
     except BaseException:
         close_all(prepared)
         raise

@@ -14,7 +14,7 @@ from npumat._dtypes import Array
 from npumat._engine.estimate import Work
 from npumat._engine.placements import Placements
 from npumat._engine.plan import Signature
-from npumat._engine.prepared_weight import PreparedWeight
+from npumat._engine.prepared_weight import PreparedWeight, prepare_each
 from npumat._ffi.handles import close_all
 from npumat._lowering.batches import are_alike, stack
 from npumat._lowering.operand_types import Matrix, OperandType, as_public
@@ -103,16 +103,9 @@ class _Experts:
         return [expert_signature(x, w.type(index), k, self._options) for index in range(experts)]
 
     def _prepare(self, w: Weights, signatures: Sequence[Signature]) -> list[PreparedWeight]:
-        """All of the experts on the device, or none. They are converted one at a time."""
-        each: list[PreparedWeight] = []
-        try:
-            for index, signature in enumerate(signatures):
-                matrix = w.matrix(index, self._options.compute)
-                each.append(PreparedWeight(self._connection, matrix, signature))
-        except BaseException:
-            close_all(each)
-            raise
-        return each
+        """The experts are converted one at a time."""
+        matrices = (w.matrix(index, self._options.compute) for index in range(len(signatures)))
+        return prepare_each(self._connection, zip(matrices, signatures, strict=True))
 
     @property
     def nbytes(self) -> int:
