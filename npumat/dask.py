@@ -74,7 +74,8 @@ def prepare(
 class Distributed(Closing, Layer):
     """A weight on a cluster: `layer(a)` or `a @ layer`.
 
-    The client keeps a copy of b, from which a lost worker's share is prepared on another.
+    The client keeps a copy of b, from which a lost worker's share is prepared on another. Workers
+    that join later take only such shares.
     """
 
     def __init__(

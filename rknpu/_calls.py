@@ -1,4 +1,7 @@
-"""The calls that create and destroy things, each returning a Handle."""
+"""The calls that create and destroy things, each returning a Handle.
+
+The backend is built on these, and not on the public objects, as it prepares its C calls in advance.
+"""
 
 from __future__ import annotations
 

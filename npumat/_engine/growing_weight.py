@@ -3,6 +3,9 @@
 On a backend that `writes_in_place`, the last segment has room to spare, and is loaded afresh, a
 third or a half larger, when that runs out. On any other, each change loads segments: new ones are
 merged with older ones of about their size, so a value is loaded a logarithmic number of times.
+
+A segment with room has at least 64 columns or rows, and at most 64 MiB. It gives room back when
+three quarters are unused.
 """
 
 from __future__ import annotations

@@ -33,7 +33,8 @@ def matrix_diag(
 
     `k` is one diagonal (x is [..., L]) or a band (lower, upper) (x is [..., diagonals, L], the
     highest first). A size of -1 is inferred. `align` tells at which end the shorter diagonals
-    stand in x: first those above the main one, then those below.
+    stand in x: first those above the main one, then those below. A padding value that x's type
+    cannot hold is an error.
     """
     choice = parse(device)
     array = as_array(x, "x")

@@ -118,7 +118,9 @@ class Prepared(PreparedBase, Layer):
     def topk(self, a: Any, k: int) -> tuple[Array, Array]:
         """The `k` largest of each row of `layer(a)`, and their int64 columns, the largest first.
 
-        Ties go to the lower column, and NaN comes last. Only a block of scores is held at a time.
+        Ties go to the lower column, and NaN comes last. `k` is from 1 to N. It holds about a
+        million scores at a time, or a few times `k` for each row. A device that cannot multiply
+        part of a weight takes whole rows, at least one for each matrix.
         """
         with self._steady():
             a, known = self._check(a, None, self._options, self._known)

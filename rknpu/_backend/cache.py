@@ -1,4 +1,8 @@
-"""The contexts, scratch memory and weight memory of one IOMMU domain, reused within bounds."""
+"""The contexts, scratch memory and weight memory of one IOMMU domain, reused within bounds.
+
+Each core has two scratch slots of up to 4 MiB, which smaller weights share. The second ones are
+given up if memory runs out. A one-shot weight reuses the memory of the last one of its shape.
+"""
 
 from __future__ import annotations
 
@@ -90,7 +94,10 @@ class Cache:
             self._spare.pop(next(iter(self._spare))).close()
 
     def context(self, tiling: Tiling, core: int, m: int) -> CoreContext:
-        """The context that multiplies `m` rows by the tiling's blocks on that core."""
+        """The context that multiplies `m` rows by the tiling's blocks on that core.
+
+        One serves every M, and every weight of that shape. Before runtime 2.0 each M has its own.
+        """
         key = Key(core, tiling.block, tiling.rows if self.npu.calls.create_dynamic else (m,))
         context = self._contexts.get(key)
         if context is None:

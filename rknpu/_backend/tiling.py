@@ -1,4 +1,7 @@
-"""How a B is cut into blocks, and which M the runs on such blocks may have."""
+"""How a B is cut into blocks, and which M the runs on such blocks may have.
+
+A run multiplies one tile of A by one block. The host adds up the runs along K.
+"""
 
 from __future__ import annotations
 

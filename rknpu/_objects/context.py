@@ -90,7 +90,10 @@ class Context(Closing):
                 self._call("rknn_matmul_set_core_mask", context, mask)
 
     def set_quant_params(self, scales: Any, zero_points: Any = None, *, name: str = "B") -> None:
-        """Set B's scales: N of them for each channel, or (K / group_size, N) for each group."""
+        """Set B's scales: N of them for each channel, or (K / group_size, N) for each group.
+
+        Only the int4 types with float results keep them. int8 to int8 keeps their ratios.
+        """
         self._element(name)
         count = rules.scale_count(self._info, self._shape, name)
         if zero_points is not None and np.any(zero_points):
@@ -106,7 +109,10 @@ class Context(Closing):
             self._scales = values.reshape(-1)
 
     def get_quant_params(self) -> float:
-        """For per-channel int8 C: the library keeps only the scales' ratios, and this factor."""
+        """For per-channel int8 C: the library keeps only the scales' ratios, and this factor.
+
+        It is the largest scale / 16384.
+        """
         if self._info.type != 3 or self._scales is None:
             raise UnsupportedError(f"only {TYPES[3].name} with scales that are set has a factor")
         factor = self._npu.calls.ffi.new("float *")
@@ -118,6 +124,8 @@ class Context(Closing):
         """Use `buffer`, from byte `offset` on, as that matrix.
 
         Binding B takes in its present contents: bind it again after writing to it through a view.
+        A buffer may be C now and A next, and A or C may move within it. The library alone gets
+        both wrong.
         """
         expect(buffer, Buffer, "buffer")
         if buffer._npu is not self._npu:
@@ -151,7 +159,10 @@ class Context(Closing):
                 close_all(old.window for old in unused if old not in self._bindings.values())
 
     def write(self, name: str, matrix: Any) -> None:
-        """Store A [M,K] or B [K,N] in the context's layout, in a new buffer if none is bound."""
+        """Store A [M,K] or B [K,N] in the context's layout, in a new buffer if none is bound.
+
+        int4 is an int8 array. Sums of int4 x int4 saturate silently, unless K is at most 480.
+        """
         if name not in ("A", "B"):
             raise ValueError(f'name must be "A" or "B", not {name!r}')
         with self._locked() as context:

@@ -64,7 +64,9 @@ class Npu(Closing):
     ) -> Context:
         """A context for one (M, K, N), or a dynamic one for several.
 
-        `type` is such as "int8_mm_int8_to_int32". Each option takes the C value too.
+        `type` is such as "int8_mm_int8_to_int32". `b_layout` is "normal", "native" or
+        "transposed", `ac_layout` either of the first two, and `b_quant` "layer", "channel" or
+        "group". Each takes the C value too. K and N must be whole tiles.
         """
         if b_quant in _ASYMMETRIC:
             raise UnsupportedError("b_quant cannot be asymmetric: the library ignores zero points")
@@ -87,7 +89,10 @@ class Npu(Closing):
         return self._track(allocate(npu, nbytes, cacheable))
 
     def import_fd(self, fd: int, nbytes: int | None = None) -> Buffer:
-        """The first `nbytes`, or all, of a dma-buf. `fd` stays the caller's to close."""
+        """The first `nbytes`, or all, of a dma-buf. `fd` stays the caller's to close.
+
+        It is synced through the kernel, because `rknn_mem_sync` ignores such memory.
+        """
         with self._npu.owner.borrow():
             return self._track(import_buffer(self._npu, fd, nbytes))
 

@@ -45,7 +45,7 @@ def grouped_matmul_backward(
     """The gradients of `grouped_matmul` for `grad` [M,N]: dinput in x's type, dweights in float32.
 
     Padding rows and experts without rows get exact zeros. dweights is one array [E,N,K], even if
-    `w` is a list.
+    `w` is a list. Quantised experts are decoded one at a time.
     """
     choice = parse(device)
     types = arguments.options(None, out_dtype, compute, strategy).types

@@ -38,7 +38,8 @@ def grouped_matmul(
 
     `row_experts` [M] names each row's expert; an id out of range gives a zero row. `offsets`
     [E+1] does the same for rows that are sorted by expert. `w` may be quantised along K, and
-    may be a list of matrices [N,K], each plain or quantised in its own way.
+    may be a list of matrices [N,K], each plain or quantised in its own way. If those with
+    rows are floats of x's type, they are stacked for a device that has a grouped product.
     """
     choice = parse(device)
     types = arguments.options(None, out_dtype, compute, strategy).types
