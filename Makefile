@@ -9,6 +9,7 @@ SOURCES := pyproject.toml setup.py $(shell find npumat/_kernels/c rknpu/_host/c 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/01_matmul.py
 
+# ARGS=--full adds every emulated chip, the slow tests, and those that download a model.
 test: $(VENV)/.test
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
@@ -23,7 +24,8 @@ bench: $(VENV)/.bench
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.soak $(ARGS)
-	$(BIN)/python -m pytest -n auto --exhaustive tests/conformance/test_faults.py tests/conformance/test_growing.py
+	$(BIN)/python -m pytest -n auto --exhaustive tests/conformance/test_faults.py \
+		tests/conformance/test_growing.py tests/emu/rknn/test_emulate.py
 
 clean:
 	rm -rf $(VENV) build *.egg-info npumat/_kernels/*.so rknpu/_host/*.so

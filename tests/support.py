@@ -28,6 +28,18 @@ def required(name):
     return import_module(name)
 
 
+def require_emulate():
+    """What `npumat emulate` builds its library with."""
+    from emu._dropin import build
+    from npumat import UnavailableError
+
+    require(sys.platform == "linux", "librknnrt.so is for Linux")
+    try:
+        build._compiler(), build._headers(), build._libpython()
+    except UnavailableError as error:
+        require(False, str(error))
+
+
 def run_python(*arguments, check=True, timeout=600, cwd=None, **environment):
     """Run this interpreter in a child process, with extra environment variables."""
     done = subprocess.run(

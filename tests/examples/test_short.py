@@ -42,6 +42,7 @@ def test_moes_gradients_match_finite_differences():
         assert np.sum((moved - y) * d_y) == pytest.approx(np.sum(gradient * step), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_search_finds_the_same_on_a_device_and_on_a_cluster(tmp_path):
     require(find_spec("distributed"), "dask[distributed] is not installed")
     np.save(tmp_path / "more.npy", np.random.default_rng(0).standard_normal((2, 128)))

@@ -132,6 +132,7 @@ def test_200_weights_in_rotation(rk3588):
 
 
 @pytest.mark.rig
+@pytest.mark.slow
 def test_2000_cycles_leave_no_handle(rk3588):
     device, b = rk3588.device(), small((64, 192))
     nm.prepare(b, device=device).close()
@@ -380,6 +381,7 @@ def test_autotune_has_layouts_core_splits_and_k_runs():
 
 @pytest.mark.filterwarnings("ignore:core . of the NPU failed a trial run")
 @pytest.mark.parametrize(("version", "keep"), [(None, True), (None, False), ("1.6.0", True)])
+@pytest.mark.slow
 def test_a_failure_of_each_call_in_turn(version, keep):
     def life():
         backend = (

@@ -15,7 +15,7 @@ import rknpu
 from rknpu import _entry, _system
 from rknpu._backend import memory
 from tests.rknpu.board import Board, assert_exact, assert_multiplies, changes, small
-from tests.support import require, run_python
+from tests.support import require, require_emulate, run_python
 
 
 @pytest.mark.parametrize(("mask", "alive"), [(4, [0, 1]), (6, [0]), (1, [1, 2])])
@@ -186,6 +186,7 @@ in_a_child()
 
 
 @pytest.mark.rig
+@pytest.mark.slow
 def test_a_child_of_a_process_that_has_the_npu_open(board):
     before, during, after = run_python("-c", FORK, board.name).stdout.splitlines()
     assert before == after == "32"
@@ -194,7 +195,7 @@ def test_a_child_of_a_process_that_has_the_npu_open(board):
 
 
 def test_such_a_child_is_refused_an_installed_library():
-    require(sys.platform == "linux" and shutil.which("cc"), "`npumat emulate` needs Linux and cc")
+    require_emulate()
     command = "-m", "npumat", "emulate", "rk3566", "--", sys.executable, "-c", FORK, "rknpu"
     before, during, after = run_python(*command).stdout.splitlines()
     assert before == after == "32"
@@ -232,6 +233,7 @@ def spoiling(product):
 
 @pytest.mark.parametrize("npu", ["ieee", "nan_as_zero", clamping, spoiling])
 @pytest.mark.parametrize("shape", [(5, 70, 40), (2, 5, 3100, 40), (700, 600, 600)], ids=str)
+@pytest.mark.slow
 def test_nan_and_inf_reach_their_own_sums_whatever_the_npu_does(isa, npu, shape):
     *batch, m, k, n = shape
     a, b = small((*batch, m, k), "float16"), small((*batch, k, n), "float16", 1)

@@ -34,6 +34,7 @@ def check_example(a, b, a_type, b_type, bias=None):
     assert np.array_equal(c, wanted.ravel()), (a_type, b_type)
 
 
+@pytest.mark.slow
 def test_every_pair_of_layouts():
     a, b = operand((18, 100), E4M3, 1), operand((100, 34), E5M2, 0)
     pairs = list(itertools.product(legal_types("A", E4M3), legal_types("B", E5M2)))

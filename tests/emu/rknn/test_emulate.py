@@ -17,7 +17,7 @@ from emu._dropin import build
 from npumat import UnavailableError
 from rknpu._chips import TYPES
 from tests.emu.rknn.api import virtual
-from tests.support import ROOT, require, run_python
+from tests.support import ROOT, require, require_emulate, run_python
 
 PROGRAMS = Path(__file__).parent / "programs"
 SCRIPT = PROGRAMS / "script.py"
@@ -28,10 +28,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="librknnrt.so is
 
 @pytest.fixture(scope="module", autouse=True)
 def cache(tmp_path_factory):
-    try:
-        build._compiler(), build._headers(), build._libpython()
-    except UnavailableError as error:
-        require(False, str(error))
+    require_emulate()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("a caché, too")))
         yield

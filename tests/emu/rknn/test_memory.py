@@ -4,6 +4,7 @@ import gc
 import mmap
 import os
 import sys
+import tempfile
 import tracemalloc
 
 import numpy as np
@@ -119,7 +120,7 @@ def test_copied_structs_and_physical_addresses(runtime, matmul):
 
 @linux_only
 def test_a_foreign_descriptor(runtime, matmul):
-    with open(os.memfd_create("dma-buf"), "r+b") as file:
+    with tempfile.TemporaryFile() as file:
         file.truncate(8192)
         with mmap.mmap(file.fileno(), 8192) as pages, runtime.ffi.from_buffer(pages) as base:
             mem = runtime.lib.rknn_create_mem_from_fd(matmul.ctx, file.fileno(), base, 4096, 4096)
@@ -272,6 +273,7 @@ def test_descriptors_are_real(runtime):
     assert open_fds() == before  # a runtime that is dropped returns what it held
 
 
+@pytest.mark.slow
 def test_memory_stays_flat(runtime):
     def cycles(count):
         for _ in range(count):

@@ -47,6 +47,7 @@ def replay_create(case):
 
 
 @pytest.mark.parametrize("name", ["create", "create_random"])
+@pytest.mark.slow
 def test_create(name):
     cases = observed(name)
     assert len(cases) > 1000

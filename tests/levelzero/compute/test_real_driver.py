@@ -30,6 +30,7 @@ SIMULATION = {
         ("pvc", "4x16x8", "12.60.7", 16),
     ],
 )
+@pytest.mark.slow
 def test_every_kernel_builds_and_launches(tmp_path, family, shape, ip_version, width):
     """drive.py also checks the instructions, the spills, and that the first-use check fails."""
     present = (LIBRARIES / "libze_intel_gpu.so.1.3.24595").exists() and shutil.which("ocloc")

@@ -83,6 +83,7 @@ def die_in_the_next_run():
 
 
 @pytest.mark.parametrize(("dtype", "split"), [("int8", "columns"), ("float16", "rows")])
+@pytest.mark.slow
 def test_a_worker_that_dies_in_the_middle_of_a_call(client, dtype, split):
     client.wait_for_workers(3, timeout=120)
     a, b = random((40, 64), dtype), random((64, 96), dtype, 1)

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 import emu
 import npumat as nm
 from levelzero._entry import open_backend
@@ -11,6 +13,7 @@ def selftest(*arguments, **environment):
     return run_python("-m", "npumat", "selftest", *arguments, check=False, **environment)
 
 
+@pytest.mark.slow
 def test_sound_devices_pass_and_are_measured():
     done = selftest("--device", "emu,emu:rk3588,emu:bmg,emu:ascend910b4,emu:ascend950", "--json")
     report = json.loads(done.stdout)

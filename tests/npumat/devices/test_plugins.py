@@ -95,6 +95,7 @@ assert "must be a Backend subclass" in skipped["nothing"]
     python("-c", START + code)
 
 
+@pytest.mark.slow
 def test_the_command_line(python):
     for words in (["--device", "acme"], []):
         assert "Acme One" in python("-m", "npumat", "probe", *words).stdout

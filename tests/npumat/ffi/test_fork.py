@@ -23,6 +23,7 @@ assert not any(os.waitpid(child, 0)[1] for child in children)
 
 
 @pytest.mark.parametrize("name", ["auto", "emu:rk3588", "emu:bmg", "emu:ascend950"])
+@pytest.mark.slow
 def test_the_child_makes_its_own_first_call(name):
     run_python("-W", "ignore::DeprecationWarning", "-c", FIRST_CALL, name)
 

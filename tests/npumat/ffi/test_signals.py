@@ -112,6 +112,7 @@ assert device.stats()["weights"] == 0
 
 
 @pytest.mark.parametrize("name", ["emu", "emu:rk3588", "emu:bmg", "emu:ascend910b4"])
+@pytest.mark.slow
 def test_time_outs_at_random_moments(name):
     run_python("-c", STORM, name)
 

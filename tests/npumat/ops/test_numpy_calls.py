@@ -17,6 +17,7 @@ BATCH = random((2, 4, 5), "int8", 2).astype("f4")
 @pytest.mark.parametrize("b", [B, BATCH, B[:, 0]], ids=["matrix", "batch", "vector"])
 @pytest.mark.parametrize("a", [A, A[0, 0], A[0].tolist()], ids=["batch", "vector", "list"])
 @pytest.mark.parametrize("call", [np.matmul, np.dot, nm.matmul, lambda a, b: a @ b])
+@pytest.mark.filterwarnings("ignore:numpy.dot received arrays")  # from the reference, in NumPy 2.6
 def test_the_plain_products(call, a, b):
     assert np.array_equal(call(a, nm.prepare(b)), call(a, b))
 

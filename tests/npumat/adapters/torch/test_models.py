@@ -71,7 +71,11 @@ def test_minilm_on_an_rk3588():
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     except OSError as error:
         require(False, f"{name} cannot be downloaded: {error}")
-    texts = ["A man is eating food.", "The board multiplies matrices on three cores.", "Rain."]
+    texts = [
+        "The kettle has boiled.",
+        "The board multiplies matrices on three cores.",
+        "Rain.",
+    ]
     batch = tokenizer(texts, padding=True, return_tensors="pt")
 
     def embed():
