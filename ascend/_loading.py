@@ -1,4 +1,8 @@
-"""Finds CANN's shared objects, under either generation of names, and makes one Library of them."""
+"""Finds CANN's shared objects, under either generation of names, and makes one Library of them.
+
+The names come from the headers and documents of 8.1.RC1, 8.5, 9.0 and 9.1, and are tested on small
+libraries of ours. No real export table was seen, and nothing of 8.2 or 8.3.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The NumPy backend, and a virtual runtime for each vendor."""
+"""The CPU backend, and a virtual runtime for each vendor."""
 
 from emu._entry import CHIPS, runtime, runtime_of
 from emu._faults import Faults

@@ -31,10 +31,21 @@ class IpVersion(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class DotProduct:
-    """One dot-product path of a device: DP4A, DPAS or BDPAS."""
+    """One dot-product path of a device: DP4A, DPAS or BDPAS. It is true only for a known yes.
+
+    supported, source: True, False or None, and which query said so. "none" goes with unknown,
+        and "device_type" with a device that is no GPU.
+    details_source: where the fields below come from.
+    simd_widths, depths, row_counts: the shapes of one instruction. Empty for DP4A, which works
+        at any width.
+    input_types: of int8, int4, int2 (signed or not), tf32, float16, bfloat16, float8_e4m3fn,
+        float8_e5m2, float4_e2m1fn and float4_e3m0.
+    output_types: of int32, float32, float16 and bfloat16.
+    scale_types: of uint8 (E8M0), ue5m3 and ue4m3; BDPAS only.
+    unknown_input_bits, unknown_output_bits: bits of the extension that have no name yet.
+    """
 
     supported: bool | None
-    #: Where `supported` comes from, and where the fields after `details_source` do.
     source: Source
     details_source: Source = "none"
     simd_widths: tuple[int, ...] | None = None
@@ -43,7 +54,6 @@ class DotProduct:
     input_types: tuple[str, ...] | None = None
     output_types: tuple[str, ...] | None = None
     scale_types: tuple[str, ...] | None = None
-    #: Bits that the driver set in the extension's type fields, and that have no name yet.
     unknown_input_bits: int = 0
     unknown_output_bits: int = 0
 
@@ -90,9 +100,29 @@ class Peak:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class DeviceInfo:
-    """A Level Zero device. Sizes are in bytes. The limits of kernels are zero except on a GPU."""
+    """A Level Zero device. Sizes are in bytes. The limits of kernels are zero except on a GPU.
 
-    #: Its name in npumat, such as "levelzero:0". A sub-device has a label: "levelzero:0.1".
+    device, name: its name in npumat, such as "levelzero:0", and the driver's name for it.
+    kind, vendor_id, device_id, uuid, pci_address, integrated: its identity.
+    ip_version, family: (architecture, release, revision), and the products that have it.
+    driver: `version` (1.3.39122 is Intel's release 26.27.39122), `api_version`, `extensions`.
+    dp4a, dpas, bdpas: a DotProduct each.
+    extension_words, unknown_capability_bits: the dot-product extension's seven words as the
+        driver wrote them, and the bits of the first that have no name yet.
+    execution_units, sub_group_sizes, spirv_version, fp16, fp64: what kernels can use.
+    memory_size, max_allocation, local_memory_size: the total, one buffer, and one group's.
+    max_total_group_size, max_group_size, max_group_count: the limits of a launch.
+    sub_devices: a record for each tile, with a label such as "levelzero:0.1". It cannot be opened.
+    notes: contradictions between the sources, and why something is unknown.
+    clock_mhz: the highest that the driver allows. It can be above the advertised one, and a GPU
+        under load may not reach it.
+    xe_cores: from the enabled execution units. GPUs before Alchemist have none.
+    free_memory: what all processes had left during the probe; an integrated GPU counts the
+        system's use. It is no part of `==`.
+    theoretical_peaks: for each type with a known rate, on its fastest path: `type`, `path`,
+        `ops_per_clock` of the whole GPU, `ops_per_second`, and the rate's `source`.
+    """
+
     device: str
     name: str
     kind: Literal["gpu", "npu", "cpu", "fpga", "mca", "unknown"]
@@ -102,14 +132,12 @@ class DeviceInfo:
     pci_address: str | None
     integrated: bool
     ip_version: IpVersion | None
-    #: The products that have this IP version, if it is one that we know.
     family: str | None
     driver: DriverInfo
 
     dp4a: DotProduct
     dpas: DotProduct
     bdpas: DotProduct
-    #: The extension's seven words as the driver wrote them, and the nameless bits of the first.
     extension_words: tuple[int, ...] | None
     unknown_capability_bits: int
 
@@ -126,15 +154,12 @@ class DeviceInfo:
     fp64: bool
 
     sub_devices: tuple[DeviceInfo, ...]
-    #: Contradictions between the sources, and why something is unknown.
     notes: tuple[str, ...]
 
     # Records are pickled by position: a new field goes last, and defaults to None.
 
-    #: The highest clock that the driver allows, which a GPU under load may not reach.
     clock_mhz: int | None = None
     xe_cores: int | None = None
-    #: What all processes together had left when the probe ran. It is no part of `==`.
     free_memory: int | None = field(default=None, compare=False)
     theoretical_peaks: tuple[Peak, ...] | None = None
 
@@ -157,7 +182,11 @@ class DeviceInfo:
         """Whether a dot-product instruction multiplies `a` by `b` into `out`, and which.
 
         Types are names, or NumPy's or torch's dtypes. `b` defaults to `a`, and `out` to any type.
-        `scale` asks for block scales of that type, which only BDPAS applies.
+        `scale` asks for block scales of that type, which only BDPAS applies. Intel's names do too
+        (fp32, fp16, bf16, fp8, bf8, e2m1, e3m0), and a packed torch dtype stands for its elements.
+
+        The answer's `path` is the first of "dpas", "bdpas" and "dp4a" that has the product. Every
+        GPU multiplies float32 without them.
         """
         a = element_type(a, "a")
         b = a if b is None else element_type(b, "b")

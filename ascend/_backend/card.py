@@ -65,9 +65,8 @@ class Card:
         self, owner: ExitStack, array: Array, shape: Sequence[int] = (), dtype: str = ""
     ) -> Tensor:
         """A copy in memory of its own, until `owner` closes. It may take another shape and type."""
-        needed = (
-            array.nbytes + 2 * self.block_bytes
-        )  # a weight is of no use without room for staging
+        # A weight is of no use without room for staging.
+        needed = array.nbytes + 2 * self.block_bytes
         try:
             self._session.check_room(needed)
         except OverLimitError:

@@ -1,4 +1,7 @@
-"""MatrixDiagV3, which has no aclnn form, through the operator compiler (aclop)."""
+"""MatrixDiagV3, which has no aclnn form, through the operator compiler (aclop).
+
+The compiler starts processes at the first call. Only aclFinalize stops them, and we never call it.
+"""
 
 from __future__ import annotations
 

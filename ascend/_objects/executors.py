@@ -41,7 +41,8 @@ class Executor(Owner):
 
     `arguments` are that function's, without the last two: a Tensor for an aclTensor, a list of
     them for an aclTensorList, a number for an aclScalar, integers for an aclIntArray, and None
-    for NULL. The executor owns the C objects that it makes of them.
+    for NULL. The executor owns the C objects that it makes of them. An output may not share its
+    buffer with another argument.
     """
 
     __module__ = "ascend"

@@ -41,7 +41,11 @@ class Stream(Owner):
             self.launch(executor)
 
     def launch(self, executor: Executor) -> None:
-        """Queue an executor's operation, and return without waiting for it. It runs once."""
+        """Queue an executor's operation, and return without waiting for it. It runs once.
+
+        It first waits for another stream that it would race with. A grouped product waits for all
+        work, since its group list is read back and checked.
+        """
         expect(executor, Executor, "executor")
         if executor._session is not self._session:
             raise ValueError("the executor belongs to another Context")

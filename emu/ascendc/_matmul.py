@@ -176,6 +176,7 @@ class Matmul:
         self._restart(f"SetTensorScale{side}")
 
     def set_bias(self, tensor: Tensor) -> None:
+        """One value for each column."""
         self._check_registered()
         require(self._tiling.is_bias, "bias", "The tiling has no bias")
         check_tensor("bias", tensor, self._bias_type, self._shape[1])
@@ -198,6 +199,7 @@ class Matmul:
         return sum(layouts.workspace_bytes(x, self._inputs[f"scale{x}"], r, k) for x, r in sides)
 
     def set_local_workspace(self, tensor: LocalTensor) -> None:
+        """ND scales in VECOUT need it; `get_local_workspace_size` gives the bytes."""
         expect(tensor, LocalTensor, "tensor")
         self._check_registered()
         in_ub = tensor.position != TSCM
@@ -240,7 +242,11 @@ class Matmul:
             return sums if earlier is None else sums + earlier
 
     def iterate(self, en_partial_sum: bool = False) -> bool:
-        """Compute the next baseM x baseN tile; False when there is none left."""
+        """Compute the next baseM x baseN tile; False when there is none left.
+
+        A partial sum adds to the last tile, and does not add the bias again. Any setter of a
+        tensor or a shape goes back to the first tile.
+        """
         self._refuse_dual_master("Iterate")
         partial, places, earlier = flag(en_partial_sum, "en_partial_sum"), self._begin(), None
         if not places:
@@ -277,7 +283,10 @@ class Matmul:
     def get_tensor_c(
         self, c: Tensor, en_atomic: int = 0, en_sequential_write: bool = False
     ) -> None:
-        """Write the tile to its place in C, or packed at the start of `c` if sequential."""
+        """Write the tile to its place in C, or packed at the start of `c` if sequential.
+
+        `en_atomic` 1 adds it to what is there, 2 keeps the greater, and 3 the lesser.
+        """
         self._refuse_dual_master("GetTensorC")
         self._check_registered()
         self._check_c(c, self._tiling.base_m * self._tiling.base_n, en_atomic)

@@ -161,7 +161,7 @@ def check_declarations(inputs: dict[str, Input]) -> None:
 
 
 class MatmulType:
-    """The type of C or of the bias."""
+    """The type of C or of the bias: float, half or bfloat16_t, by name or as a NumPy dtype."""
 
     def __init__(self, position: TPosition | str, format: CubeFormat | str, dtype: Any) -> None:
         self._input = Input.of(position, format, dtype)
@@ -172,7 +172,10 @@ class MatmulType:
 
 
 class MatmulTypeWithScale:
-    """The type of A or B and of its scale. As in C++, the scale's defaults are the operand's."""
+    """The type of A or B and of its scale. As in C++, the scale's defaults are the operand's.
+
+    `dtype` is fp8_e4m3fn_t, fp8_e5m2_t, fp4x2_e2m1_t or fp4x2_e1m2_t, by name or as a NumPy dtype.
+    """
 
     def __init__(
         self,

@@ -44,7 +44,7 @@ def _digest(path: Path) -> str:
 
 
 def stale(folder: Path = FOLDER) -> list[str]:
-    """The files and builds that have changed since the SPIR-V was made."""
+    """The files and builds that have changed since the SPIR-V was made. It needs no compiler."""
     then = json.loads((folder / MANIFEST).read_text())["fingerprints"]
     now = fingerprints(folder)
     return sorted(name for name in {*then, *now} if then.get(name) != now.get(name))

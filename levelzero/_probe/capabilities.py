@@ -1,6 +1,9 @@
 """Turns what a GPU's driver said into an answer for each path, from the best source that it has.
 
 In order: the dot-product extension, Intel's module properties, the IP version, the module flags.
+Intel's driver has the first in no release that we could run, the second (DP4A and DPAS, yes or no)
+from 23.48, and the third (shapes, types and BDPAS, by our table) from 23.09. The driver outranks
+the table, except that before 25.40 it denies DP4A on Xe-LP GPUs, which have it.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """What each generation of Intel GPU has, by IP version.
 
 The flags are those of Intel's driver. Widths, depths and types were read from the code that Intel's
-compiler makes for one product of each kind; float8 and the BDPAS types are those of its built-ins.
+compiler makes for ten products, and their siblings are inferred. float8, and the BDPAS types other
+than float16, are those of its built-ins.
 """
 
 from __future__ import annotations

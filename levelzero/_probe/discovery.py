@@ -30,7 +30,7 @@ def probe(lib: Library | None = None) -> tuple[DeviceInfo, ...]:
     """Every Level Zero device: discrete GPUs, then integrated ones, then others such as NPUs.
 
     Raises UnavailableError, with the cause and the fix, if there is none. `lib` stands in for
-    the system's loader.
+    the system's loader. It runs in the calling process, and a failed query raises DeviceError.
     """
     return tuple(found.record for found in discover(resolve(lib)))
 

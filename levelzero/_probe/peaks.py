@@ -3,6 +3,9 @@
 Rates are operations per clock of one execution unit (EU), and a multiply-add is two. They are those
 behind OpenVINO's DEVICE_GOPS (src/plugins/intel_gpu/src/runtime/device.cpp), which counts an EU of
 Xe2 or Xe3 as two. A generation that is not listed there has no peaks here.
+
+The float16 peaks of the Arc B570 and B580, and of the Max 1100 and 1550 (one tile), equal those in
+benchmarks/gpu_info.json of Intel's XPU backend for Triton.
 """
 
 from __future__ import annotations

@@ -92,6 +92,7 @@ def _header_folder() -> Path:
 
 
 def _environment(args: argparse.Namespace, folder: Path) -> dict[str, str]:
+    """For the compiler, the loader and npumat's own `rknpu` device."""
     from emu._dropin.build import LIBRARY, REDIRECT
 
     environment = dict(os.environ)
