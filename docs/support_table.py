@@ -9,17 +9,14 @@ from ml_dtypes import bfloat16
 import npumat as nm
 
 PAGE = Path(__file__).with_name("support.md")
-# One emulated chip stands for each column.
+# The devices that stand for each column. A cell shows both answers if they differ.
 COLUMNS = {
-    "CPU": ("emu", "run"),
-    "RK3588": ("emu:rk3588", "L"),
-    "RK3576": ("emu:rk3576", "C"),
-    "RK3562": ("emu:rk3562", "C"),
-    "RK3566/68": ("emu:rk3566", "C"),
-    "Intel, no XMX": ("emu:mtl", "K"),
-    "Intel, XMX": ("emu:bmg", "K"),
-    "Atlas A2, A3": ("emu:ascend910b4", "F"),
-    "Ascend 950": ("emu:ascend950", "F"),
+    "CPU": ["emu"],
+    "Rockchip": ["emu:rk3588", "emu:rk3576", "emu:rk3562", "emu:rk3566", "emu:rk3568"],
+    "Intel, no XMX": ["emu:mtl"],
+    "Intel, XMX": ["emu:bmg"],
+    "Atlas A2, A3": ["emu:ascend910b4"],
+    "Ascend 950": ["emu:ascend950"],
 }
 X = np.ones((64, 64), np.float16)
 INT8, INT4 = (nm.quantize(X, format, axis=0) for format in ("int8", "int4"))
@@ -76,8 +73,8 @@ def table():
 
     lines = [["", *COLUMNS], ["---"] * (len(COLUMNS) + 1)]
     for label, cell in ROWS.items():
-        lines.append([label, *(answer(cell, device) for device, _ in COLUMNS.values())])
-    lines.append(["**Evidence**", *(evidence for _, evidence in COLUMNS.values())])
+        answers = ({answer(cell, device) for device in devices} for devices in COLUMNS.values())
+        lines.append([label, *(" or ".join(sorted(each)) for each in answers)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
