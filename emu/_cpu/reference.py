@@ -6,7 +6,7 @@ import numpy as np
 
 from emu._cpu import blas
 from npumat._dtypes import Array
-from npumat._quant.decode import _values
+from npumat._quant.decode import decode_in_numpy
 from npumat._quant.packing import unpack
 from npumat.backend import QuantizedRows
 
@@ -25,7 +25,10 @@ def nibble_product(a: Array, b: Array, out: Array) -> None:
 
 
 def quantized_product(a: Array, b: QuantizedRows, out: Array) -> None:
-    blas.float_product(a, lambda rows, to: np.copyto(to, _values(b.select(rows), to.dtype)), out)
+    def widen(rows: slice, panel: Array) -> None:
+        np.copyto(panel, decode_in_numpy(b.select(rows), panel.dtype))
+
+    blas.float_product(a, widen, out)
 
 
 def residue_first_product(a: Array, b: Array, out: Array) -> None:

@@ -31,7 +31,7 @@ def decode_rows(rows: QuantizedRows, dtype: Any = np.float32, out: Array | None 
     if kernels is None or out.dtype == np.float64:
         working = np.float64 if out.dtype == np.float64 else np.float32
         for block in row_blocks(shape):
-            convert(_values(rows.select(block), working), out.dtype, out[block])
+            convert(decode_in_numpy(rows.select(block), working), out.dtype, out[block])
     elif out.size and _takes_rows(out) and (out.ndim == 2 or rows.data.flags.c_contiguous):
         _decode_in_c(kernels, rows, out)
     else:
@@ -64,7 +64,8 @@ def _decode_in_c(kernels: Any, rows: QuantizedRows, out: Array) -> None:
         kernels.decode_affine(*affine_arguments(rows), rows.group_index, out)
 
 
-def _values(rows: QuantizedRows, dtype: Any) -> Array:
+def decode_in_numpy(rows: QuantizedRows, dtype: Any) -> Array:
+    """The values as a new array, computed in `dtype`: the twin of the kernels."""
     format, codes = rows.format, unpack_codes(rows)
     values: Array
     values = (
