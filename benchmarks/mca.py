@@ -3,6 +3,9 @@
 It compiles the kernels for aarch64, runs a product under qemu, and gives llvm-mca the instructions
 that ran. So it needs no Arm machine, and knows of no cache miss. It needs Debian's
 gcc-aarch64-linux-gnu and qemu-user-static, and a recent llvm-mca (conda-forge's llvm-tools).
+
+The figures for many rows need whole tiles of 16 rows, and weights without zero points: `fast` int4
+reaches 15.9 at M=8. With one row, widening four float16 values takes two cycles on a single pipe.
 """
 
 from __future__ import annotations

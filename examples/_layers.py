@@ -1,4 +1,4 @@
-"""The arithmetic that the encoder and the decoders share."""
+"""The arithmetic of transformers besides their linear layers."""
 
 import numpy as np
 

@@ -6,6 +6,10 @@ python examples/generate.py --perplexity examples/data/ferry.txt --precision int
 python examples/generate.py "Once upon a time" --model distilbert/distilgpt2 --plain
 python examples/generate.py --precision int4 --save smol-int4  # then --model smol-int4 is quick
 python examples/generate.py --model Llama-3.2-1B-Instruct-Q4_K_M.gguf  # with its weights as stored
+
+The linear layers, the output layer included, run on the device. Norms run in NumPy, and so does
+attention while the context is short: from 3,641 tokens of SmolLM2, the keys and values move into
+weights that grow. int8, int4 and a quantised GGUF run --fast by default, and the rest --exact.
 """
 
 import argparse

@@ -6,11 +6,12 @@ from npumat._dtypes import by_name
 from npumat._quant.formats import BY_OPERAND
 from npumat.backend import Cpu, Mode
 
-#: Multiply-adds a cycle on a Cortex-A76, with one row of A and with many.
+#: Multiply-adds a cycle on a Cortex-A76, with one row of A and with many: those of a whole pass
+#: in benchmarks/mca.py. float32 with one row, and the wider types, are guessed.
 _FLOAT32, _HALVES, _DECODED, _WIDE = (4.0, 6.4), (1.8, 6.4), (1.0, 6.1), (1.0, 1.6)
 #: For integers, with dot products and without.
 _INTEGERS, _BLOCKS, _NO_DOT_PRODUCTS = (9.3, 24.9), (10.8, 20.7), (5.6, 6.1)
-#: The cycles of all cores that pass during the Python around a call.
+#: The cycles of all cores that pass during the Python around a call: guessed from x86-64.
 _CALL_CYCLES = 9e4
 
 

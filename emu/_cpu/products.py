@@ -1,7 +1,8 @@
 """out = A[M,K] @ B[N,K].T, by a C kernel that reads B as it is stored, or else on BLAS.
 
 A is float32 with a float32 `out`, or int8 with an int32 `out`. No size is zero, `out` has
-contiguous rows, and nothing warns about inf or NaN.
+contiguous rows, and nothing warns about inf or NaN. The scratch memory is about 4 MiB of packed
+rows of A (at least 160 of them), and at most one panel of B, of about 8 MiB.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ Epilogue: TypeAlias = "tuple[str, Array | None, Array | None, Array | None, str 
 
 _ANY = sys.maxsize
 #: The most rows of A that the kernels take, for floats and for integers. BLAS takes more.
+#: Arm's limits are estimates, since nothing has been timed there.
 _MOST_ROWS = {
     "portable": (4, 4),
     "avx2": (_ANY, _ANY),

@@ -1,6 +1,8 @@
 """How `save` stores a quantised array: tensors in a peer's layout, and a description.
 
-The tensors hold the array with its summed axis last. docs/checkpoints.md states the format.
+The tensors hold the array with its summed axis last, and `Description.parts` gives their names,
+types and shapes. The header's metadata has the key `npumat`, whose text is the JSON
+{"version": 1, "arrays": {name: the fields of its Description}}. Later releases must read all this.
 """
 
 from __future__ import annotations

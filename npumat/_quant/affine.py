@@ -109,7 +109,10 @@ class AffineArray(QuantizedArray):
         return cls._from_layout(read_awq(qweight, qzeros, scales))
 
     def to_awq(self) -> tuple[Array, Array, Array]:
-        """(qweight, qzeros, scales) in AWQ's GEMM layout, for an int4 weight with `axis` as K."""
+        """(qweight, qzeros, scales) in AWQ's GEMM layout, for an int4 weight with `axis` as K.
+
+        It needs N % 8 == 0, K % G == 0 and no `group_index`. The scales keep their type.
+        """
         with NoFork():
             from npumat._quant.awq import write_awq
         if self.ndim < 2 or self._position < self.ndim - 2:
@@ -154,7 +157,8 @@ class AffineArray(QuantizedArray):
         """A compressed-tensors pack-quantized weight of 4 or 8 bits, as an array (..., N, K).
 
         The arguments are its weight_packed, weight_scale, weight_shape, weight_zero_point and
-        weight_g_idx. `group_size` is needed only if the last group is short.
+        weight_g_idx. With 4 bits those are int32 [..., N, K/8], [..., N, groups], the pair (N, K),
+        int32 [..., N/8, groups] and [K]. `group_size` is needed only if the last group is short.
         """
         with NoFork():
             from npumat._quant.compressed_tensors import read_compressed

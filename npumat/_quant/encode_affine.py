@@ -1,4 +1,7 @@
-"""Floats to int8 or int4 codes: one pass finds the scales, and a second rounds."""
+"""Floats to int8 or int4 codes: one pass finds the scales, and a second rounds.
+
+Fitting the scales takes about 50 bytes of scratch memory a group.
+"""
 
 from __future__ import annotations
 

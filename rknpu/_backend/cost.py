@@ -1,7 +1,9 @@
 """The cost model: what runs should take on a chip. docs/performance.md has its source and limits.
 
 The library cuts a run's rows of A into tasks, each of as many rows as fit on chip. Every task
-reads all of B, and takes the longer of that and its arithmetic.
+reads all of B, and takes the longer of that and its arithmetic. It is ignored that a very narrow B
+stays on chip. The host's adding is counted in full, at the best of the published rates (0.3 to 1.2
+ns an element), although it overlaps the runs. The cycles of Python are guessed from x86-64.
 """
 
 from __future__ import annotations

@@ -81,7 +81,11 @@ def dynamic_w8a8(parts: Parts, settings: Settings) -> AffineArray:
 
 
 def static_w8a8(parts: Parts, settings: Settings) -> AffineArray:
-    """deq_scale is the weight's scale times input_scale."""
+    """deq_scale is the weight's scale times input_scale.
+
+    quant_bias is not ours to apply. It is for the NPU's integer product, and equals
+    round(bias / deq_scale - input_offset * codes.sum(axis=1)).
+    """
     product, of_input = parts.scale.array().reshape(-1), parts.array("input_scale")
     if product.dtype.kind in "iu":  # float16 models keep the bits of each float32 in an int64
         if np.any((product < 0) | (product >= 2**31)):

@@ -1,4 +1,12 @@
-"""The table of layouts. A new one is a row here, and a function that builds its weight."""
+"""The table of layouts. A new one is a row here, and a function that builds its weight.
+
+If its writer has a config of its own, add a reader to `METHODS` in config/methods.py. The reader
+gives each layer a scheme, and a row lists the schemes that it serves.
+
+The rows that docs/checkpoints.md calls checked against sources only follow those of transformers
+5.27.1, vLLM's and TensorRT-LLM's loaders for params.json, DeepSeek-V3's convert.py (stacked FP8
+experts, Mistral, DeepSeek and MiniMax), vllm-ascend 0.23.0 (msmodelslim) and mlx-lm 0.32.2.
+"""
 
 from __future__ import annotations
 
