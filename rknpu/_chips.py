@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from npumat.backend import Cpu
+from rknpu import _types as types
 
 Version = tuple[int, int, int]
 
@@ -53,19 +54,19 @@ class Type(NamedTuple):
 TYPES = {
     type_.code: type_
     for type_ in (
-        Type(1, "float16", "float16", "float32", (0, 0, 0)),
-        Type(2, "int8", "int8", "int32", (0, 0, 0)),
-        Type(3, "int8", "int8", "int8", (2, 0, 0)),
-        Type(4, "float16", "float16", "float16", (2, 0, 0)),
-        Type(5, "float16", "int8", "float32", (2, 0, 0)),
-        Type(6, "float16", "int8", "float16", (2, 0, 0)),
-        Type(7, "float16", "int4", "float32", (2, 0, 0)),
-        Type(8, "float16", "int4", "float16", (2, 0, 0)),
-        Type(9, "int8", "int8", "float32", (2, 1, 0)),
-        Type(10, "int4", "int4", "int16", (1, 6, 0)),
-        Type(11, "int8", "int4", "int32", (2, 0, 0)),
-        Type(12, "float16", "int4", "bfloat16", (2, 3, 0)),
-        Type(15, "int8", "int4", "float16", (2, 3, 2)),
+        Type(types.F16_F16_F32, "float16", "float16", "float32", (0, 0, 0)),
+        Type(types.I8_I8_I32, "int8", "int8", "int32", (0, 0, 0)),
+        Type(types.I8_I8_I8, "int8", "int8", "int8", (2, 0, 0)),
+        Type(types.F16_F16_F16, "float16", "float16", "float16", (2, 0, 0)),
+        Type(types.F16_I8_F32, "float16", "int8", "float32", (2, 0, 0)),
+        Type(types.F16_I8_F16, "float16", "int8", "float16", (2, 0, 0)),
+        Type(types.F16_I4_F32, "float16", "int4", "float32", (2, 0, 0)),
+        Type(types.F16_I4_F16, "float16", "int4", "float16", (2, 0, 0)),
+        Type(types.I8_I8_F32, "int8", "int8", "float32", (2, 1, 0)),
+        Type(types.I4_I4_I16, "int4", "int4", "int16", (1, 6, 0)),
+        Type(types.I8_I4_I32, "int8", "int4", "int32", (2, 0, 0)),
+        Type(types.F16_I4_BF16, "float16", "int4", "bfloat16", (2, 3, 0)),
+        Type(types.I8_I4_F16, "int8", "int4", "float16", (2, 3, 2)),
     )
 }
 

@@ -12,6 +12,7 @@ from npumat import DeviceError
 from npumat._arrays import whole_number
 from npumat._dtypes import Array
 from npumat._ffi.owners import on_error
+from rknpu import _types as types
 from rknpu._calls import Info, Shape
 from rknpu._chips import Chip
 from rknpu._discovery import Connection
@@ -70,7 +71,7 @@ def _failure_on(npu: Connection, core: int) -> DeviceError | None:
     m, k, n = _TRIAL
     a, b = np.zeros((m, k), np.int8), np.zeros((k, n), np.int8)
     try:
-        with context_on(npu, core, Info(2, (_TRIAL,)), a, b) as context:
+        with context_on(npu, core, Info(types.I8_I8_I32, (_TRIAL,)), a, b) as context:
             context.run()
     except DeviceError as error:
         traceback.clear_frames(error.__traceback__)  # their buffers would stay allocated

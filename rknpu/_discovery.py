@@ -11,6 +11,7 @@ from npumat._ffi.handles import Handle
 from npumat._ffi.library import Library
 from npumat._ffi.owners import on_error
 from rknpu import _system
+from rknpu import _types as types
 from rknpu._calls import NATIVE, Calls, Info, Shape, check_not_forked
 from rknpu._capi import InstalledLibrary, check, load
 from rknpu._chips import (
@@ -54,7 +55,9 @@ class Connection(NamedTuple):
     def in_domain(self, domain: int) -> Connection:
         """The same NPU, through another IOMMU domain."""
         calls = Calls(self.calls.lib, domain, self.calls.counts)
-        return self._replace(calls=calls, owner=calls.context(Info(1, _SMALLEST))[0])
+        return self._replace(
+            calls=calls, owner=calls.context(Info(types.F16_F16_F32, _SMALLEST))[0]
+        )
 
 
 def connect(library: Library | None, chip: str | None, iommu_domain: int) -> Connection:
@@ -97,7 +100,7 @@ def _chip(name: object, argument: str) -> Chip:
 
 def _first_context(calls: Calls) -> tuple[Handle[int], Any]:
     try:
-        return calls.context(Info(1, _SMALLEST))
+        return calls.context(Info(types.F16_F16_F32, _SMALLEST))
     except DeviceError as error:
         if error.code == _FAILED:
             raise UnavailableError(_system.diagnosis()) from error

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from npumat._arrays import round_up
+from rknpu import _types as types
 from rknpu._backend.core_context import Key
 from rknpu._backend.cost import BlockShape, run_cost
 from rknpu._backend.variants import Variant
@@ -39,7 +40,9 @@ def non_finite(npu: Connection, core: int) -> dict[str, str]:
             operands = {"A": np.zeros((1, 32), np.float16), "B": np.zeros((32, 32), np.float16)}
             operands["A"][0, :2] = operands["B"][:2, 0] = 1
             operands[side][0, 0] = value
-            with context_on(npu, core, Info(1, (Shape(1, 32, 32),)), *operands.values()) as context:
+            with context_on(
+                npu, core, Info(types.F16_F16_F32, (Shape(1, 32, 32),)), *operands.values()
+            ) as context:
                 context.run()
                 sums.append(float(context.read()[0, 0]))
         a, b = (_fate(value, total) for total in sums)

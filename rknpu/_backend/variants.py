@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rknpu import _types as types
 from rknpu._chips import BITS, KNOWN_RUNTIME, TYPES, Chip, Tile, Type, Version, runtime_max_k
 
 PAGE = 4096
@@ -59,13 +60,17 @@ def variants(chip: Chip, version: Version | None, cores: int, memory_limit: int)
     while 8 * cores * buffer > memory_limit and buffer > 2 * PAGE:
         buffer //= 4
     found = []
-    for code in (1, 2, 5, 11, 10) if known else (1, 2, 10):
+    for code in (
+        (types.F16_F16_F32, types.I8_I8_I32, types.F16_I8_F32, types.I8_I4_I32, types.I4_I4_I16)
+        if known
+        else (types.F16_F16_F32, types.I8_I8_I32, types.I4_I4_I16)
+    ):
         type_ = TYPES[code]
         if code not in chip.tiles or (version is not None and version < type_.since):
             continue
         max_k = chip.segment if known and chip.name == "rk3588" else _SAFE_K
         max_k, native = min(max_k, runtime_max_k(type_, version)), None if known else False
-        if code == 10:  # with normal A and C the library submits one task for each row
+        if code == types.I4_I4_I16:  # with normal A and C the library submits one task for each row
             max_k, native = _INT4_K, True
         found.append(Variant(chip, type_, cores, max_k, native, buffer))
     return found

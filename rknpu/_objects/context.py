@@ -13,6 +13,7 @@ from npumat import UnavailableError, UnsupportedError
 from npumat._arrays import expect, whole_number
 from npumat._dtypes import Array
 from npumat._ffi.handles import Closing, Handle, close_all
+from rknpu import _types as types
 from rknpu._calls import FROM_DEVICE, PER_LAYER, TO_DEVICE, Info
 from rknpu._capi import check
 from rknpu._chips import TYPES
@@ -101,7 +102,7 @@ class Context(Closing):
         values = np.array(scales, np.float32, order="C")
         if values.size != count or values.shape[-1:] not in ((count,), (self._shape.n,)):
             raise ValueError(f"scales must be {count} values in rows of N, not {values.shape}")
-        largest = np.finfo(np.float32 if self._info.type == 3 else np.float16).max
+        largest = np.finfo(np.float32 if self._info.type == types.I8_I8_I8 else np.float16).max
         if not (np.all(np.abs(values) <= largest) and values.any()):
             raise ValueError(f"scales must be within +-{largest}, and not all zero")
         with self._locked() as context:
@@ -113,8 +114,10 @@ class Context(Closing):
 
         It is the largest scale / 16384.
         """
-        if self._info.type != 3 or self._scales is None:
-            raise UnsupportedError(f"only {TYPES[3].name} with scales that are set has a factor")
+        if self._info.type != types.I8_I8_I8 or self._scales is None:
+            raise UnsupportedError(
+                f"only {TYPES[types.I8_I8_I8].name} with scales that are set has a factor"
+            )
         factor = self._npu.calls.ffi.new("float *")
         with self._locked() as context:
             self._with_params("rknn_matmul_get_quant_params", context, self._scales.copy(), factor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 from npumat import UnsupportedError
+from rknpu import _types as types
 from rknpu._calls import (
     MAX_BUFFER,
     NATIVE,
@@ -19,8 +20,14 @@ from rknpu._calls import (
 from rknpu._chips import TYPES, Chip, Version, dotted, nbytes, runtime_max_k
 
 _MAX_SHAPES = 512
-_SCALED = {PER_CHANNEL: (3, 7, 8), PER_GROUP: (7, 8, 15)}
-_ZEROED = {PER_CHANNEL: (2, 5, 11), PER_GROUP: (9,)}
+_SCALED = {
+    PER_CHANNEL: (types.I8_I8_I8, types.F16_I4_F32, types.F16_I4_F16),
+    PER_GROUP: (types.F16_I4_F32, types.F16_I4_F16, types.I8_I4_F16),
+}
+_ZEROED = {
+    PER_CHANNEL: (types.I8_I8_I32, types.F16_I8_F32, types.I8_I4_I32),
+    PER_GROUP: (types.I8_I8_F32,),
+}
 _SCALE_ON_HOST = "leave b_quant alone and apply the scales to C yourself"
 
 
@@ -84,11 +91,22 @@ def _version_fault(info: Info, version: Version | None) -> str | None:
 
 
 def _layout_fault(info: Info) -> str | None:
-    if info.b_layout == TRANSPOSED and info.type not in (1, 2, 4):
+    if info.b_layout == TRANSPOSED and info.type not in (
+        types.F16_F16_F32,
+        types.I8_I8_I32,
+        types.F16_F16_F16,
+    ):
         return 'the library takes no transposed B; use b_layout="native"'
-    if info.b_layout == NORMAL and info.type in (8, 9, 10, 11, 12, 15):
+    if info.b_layout == NORMAL and info.type in (
+        types.F16_I4_F16,
+        types.I8_I8_F32,
+        types.I4_I4_I16,
+        types.I8_I4_I32,
+        types.F16_I4_BF16,
+        types.I8_I4_F16,
+    ):
         return 'binding a normal B kills the process; use b_layout="native"'
-    if info.b_layout == NORMAL and info.type == 5:
+    if info.b_layout == NORMAL and info.type == types.F16_I8_F32:
         return 'the library converts a normal B to tiles of the wrong width; use b_layout="native"'
     return None
 
@@ -106,17 +124,24 @@ def _shape_fault(info: Info, shape: Shape, chip: Chip) -> str | None:
     if k > chip.max_k:
         return f"K may be at most {chip.max_k}; split it"
     if chip.name == "rk3576":
-        if info.type == 8 and info.b_quant == PER_LAYER and k > chip.segment:
+        if info.type == types.F16_I4_F16 and info.b_quant == PER_LAYER and k > chip.segment:
             return f"K above {chip.segment} kills the process; split it"
         if not normal and m >= 16384:
             return "with native A and C an M of 16384 or more overflows a register; split it"
     if chip.name == "rk3588":
         if k > chip.segment and (
-            (info.type == 4 and normal and m > 1) or (info.type in (3, 10) and (normal or m == 1))
+            (info.type == types.F16_F16_F16 and normal and m > 1)
+            or (info.type in (types.I8_I8_I8, types.I4_I4_I16) and (normal or m == 1))
         ):
             return f"with K above {chip.segment} the partial sums are added wrongly; split K"
         last = k % chip.segment
-        if info.type == 10 and not normal and last > 7680 and m * last > 196608 and n > 64:
+        if (
+            info.type == types.I4_I4_I16
+            and not normal
+            and last > 7680
+            and m * last > 196608
+            and n > 64
+        ):
             return "so many rows with a K just short of a multiple of 8192 kill the process; pad K"
         if normal and m >= 2048 and nbytes(TYPES[info.type].a, k) <= 128:
             return 'so many short rows overflow a register; split M, or use ac_layout="native"'
@@ -126,10 +151,14 @@ def _shape_fault(info: Info, shape: Shape, chip: Chip) -> str | None:
 def scale_count(info: Info, shape: Shape, name: str) -> int:
     """How many scales `rknn_matmul_set_quant_params` takes for matrix `name`."""
     if info.b_quant == PER_LAYER:
-        effect = "kill the process" if info.type in (7, 8, 9, 15) else "are ignored by the library"
+        effect = (
+            "kill the process"
+            if info.type in (types.F16_I4_F32, types.F16_I4_F16, types.I8_I8_F32, types.I8_I4_F16)
+            else "are ignored by the library"
+        )
         raise UnsupportedError(f"per-layer scales {effect}; apply them to C yourself")
     if name != "B":
-        effect = "are ignored" if info.type == 3 else "overwrite those of B"
+        effect = "are ignored" if info.type == types.I8_I8_I8 else "overwrite those of B"
         raise UnsupportedError(f"scales for {name} {effect}; fold them into B's")
     return shape.n * (shape.k // info.group_size if info.b_quant == PER_GROUP else 1)
 
