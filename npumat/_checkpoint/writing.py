@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from npumat._arrays import as_array
+from npumat._checkpoint.json_files import is_shape
 from npumat._checkpoint.mapped_file import MOST_HEADER_BYTES
 from npumat._checkpoint.npumat_format import Description, contents, describe, metadata
 from npumat._checkpoint.reading import as_path
@@ -81,6 +82,8 @@ def _entries(tensors: Mapping[str, Any]) -> tuple[dict[str, _Entry], dict[str, D
             }
         else:
             found = {name: _plain(as_array(value, f"tensors[{name!r}]"), name)}
+        if not all(is_shape(list(entry.shape)) for entry in found.values()):
+            raise ValueError(f"tensors[{name!r}] has more axes or elements than `load` takes")
         for key in dict.fromkeys([name, *found]):
             if key in owners:
                 raise ValueError(f"tensors[{name!r}] needs the name {key!r}, as {owners[key]} does")

@@ -108,7 +108,7 @@ class PreparedWeight(ResidentWeight):
         if form := self._forms.get(executable.weight_form):
             return form.parts
         self._check_whole(executable)
-        return executable.encode_b(self.source())
+        return self._agreed(executable, executable.encode_b(self.source()))
 
     def _check_whole(self, executable: Executable) -> None:
         if self._each or (self._likely.autotune and len(self.shape) > 2):

@@ -81,10 +81,14 @@ class DeviceWeight:
 
     def check(self, executable: Executable) -> list[OperandPart]:
         """The parts, once the backend has agreed to take them."""
-        parts, connection = self.parts(executable), self.connection
-        if len(self.shape) == 2 and self.borrowed is not None:
-            for matrix, *_ in parts:
-                connection.call(connection.backend.check, executable.mode, as_public(matrix).T)
+        parts = self.parts(executable)
+        return parts if self.borrowed is None else self._agreed(executable, parts)
+
+    def _agreed(self, executable: Executable, parts: list[OperandPart]) -> list[OperandPart]:
+        """Parts that are not loaded yet, unless the backend would refuse them."""
+        connection = self.connection
+        for matrix, *_ in parts if len(self.shape) == 2 else ():
+            connection.call(connection.backend.check, executable.mode, as_public(matrix).T)
         return parts
 
     def check_batch(self, executable: Executable) -> None:

@@ -188,3 +188,13 @@ def test_autotune(fast, kind):
     a, b = with_outliers((33, 130)), weight(kind, 130, N)
     with nm.prepare(b, strategy="autotune", **fast) as layer:
         assert error(layer(a), a, b) < 0.02
+
+
+@pytest.mark.parametrize("group_size", [16, 24, 32])
+def test_explain_names_the_same_route_before_the_first_call_as_after(device, group_size):
+    a = random((4, 192), "float16")
+    b = nm.quantize(random((192, 64), "float16", 1), "int4", axis=0, group_size=group_size)
+    with nm.prepare(b, compute="fast", device=device) as layer:
+        before = nm.explain(a, layer).route
+        layer(a)
+        assert before == nm.explain(a, layer).route

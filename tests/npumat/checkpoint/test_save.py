@@ -149,3 +149,12 @@ def test_paths_that_cannot_be_written(tmp_path):
         nm.save(tmp_path, {})
     with pytest.raises(FileNotFoundError, match="no folder"):
         nm.save(tmp_path / "absent" / "x.safetensors", {})
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 has at most 32 axes")
+def test_what_load_would_refuse_is_not_saved(path):
+    x = np.ones((1,) * 32 + (8,), np.float32)
+    for value in (x, nm.quantize(x, "int8", axis=-1)):
+        with pytest.raises(ValueError, match=r"tensors\['w'\] has more axes"):
+            nm.save(path, {"w": value})
+    assert not path.exists()
