@@ -30,9 +30,13 @@ def cached_folder(
 
     `recipe` is all that goes into them. The folder's own path may too, so a moved cache misses.
     """
-    root = _root()
-    key = hashlib.sha256(repr((recipe, str(root))).encode()).hexdigest()
-    folder = root / f"{name}-{key[:16]}"
+
+    def folder_in(root: Path) -> Path:
+        key = hashlib.sha256(repr((recipe, str(root))).encode()).hexdigest()
+        return root / f"{name}-{key[:16]}"
+
+    root = _root(lambda root: _is_sound(folder_in(root), files))
+    folder = folder_in(root)
     if not _is_sound(folder, files):
         with _writing_to(root):
             scratch = tempfile.TemporaryDirectory(dir=root)
@@ -43,10 +47,15 @@ def cached_folder(
     return folder
 
 
-def _root() -> Path:
+def _root(has_build: Callable[[Path], bool]) -> Path:
     """The first place that no other user can change, with its links resolved."""
     reasons: list[str] = []
     for place in _places():
+        if not (
+            os.environ.get("XDG_CACHE_HOME") or _is_writable(place) or has_build(place.resolve())
+        ):
+            reasons.append(f"{place} cannot be written to")
+            continue
         with _writing_to(place):
             # Looked at again once it is made, as another user may have been quicker.
             reason = exposure_on_the_way(place) or exposure_on_the_way(_made(place))
@@ -59,8 +68,9 @@ def _root() -> Path:
         if reasons:
             print(f"npumat emulate: {reasons[0]}, so the cache is in {root}", file=sys.stderr)
         return root
+    why = "; ".join(dict.fromkeys(reasons)) or "HOME is not set"
     raise UnavailableError(
-        f"there is no safe place for the cache ({'; '.join(dict.fromkeys(reasons))}); set "
+        f"there is no safe place for the cache ({why}); set "
         "XDG_CACHE_HOME to a folder that only you can change, such as one from `mktemp -d`"
     )
 
@@ -74,6 +84,12 @@ def _places() -> list[Path]:
     usual = [Path(given)] if given else [Path(home, ".cache") for home in homes[:1]]
     places = [*(base / "npumat" for base in usual), *(Path(home, ".npumat") for home in homes)]
     return [place.absolute() for place in places]
+
+
+def _is_writable(folder: Path) -> bool:
+    """Whether it can be written to, or made."""
+    nearest = next(step for step in (folder, *folder.parents) if os.path.exists(step))
+    return os.access(nearest, os.W_OK | os.X_OK)
 
 
 def _made(folder: Path) -> Path:

@@ -9,15 +9,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from npumat._devices.guard import guards
+from npumat._devices.guard import Guard, guards
 from npumat._devices.registry import opening
 from npumat._ffi.handles import Handle, observers
 
+#: Weights that only took the place of older ones.
+_replacements: set[object] = set()
+
 
 @contextmanager
-def watching() -> Iterator[Callable[[], list[str]]]:
-    """Gives a function that lists what the block has made so far, and not closed or dropped."""
-    earlier = _weights()
+def replacing() -> Iterator[None]:
+    """The weights that this block makes are no leak of the code that is being watched."""
+    earlier = _weights(None)
+    yield
+    _replacements.intersection_update(earlier)
+    _replacements.update(_weights(None) - earlier)
+
+
+@contextmanager
+def watching(only: Guard | None = None) -> Iterator[Callable[[], list[str]]]:
+    """Gives a function that lists what the block has made so far, and not closed or dropped.
+
+    With `only`, weights on other devices do not count.
+    """
+    earlier = _weights(only)
     handles: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()
 
     def observe(handle: Handle[Any]) -> None:
@@ -26,7 +41,7 @@ def watching() -> Iterator[Callable[[], list[str]]]:
 
     def count() -> Counter[str]:
         kinds = [handle._resource.kind for handle in list(handles) if not handle.closed]
-        return Counter(["prepared weight"] * len(_weights() - earlier) + kinds)
+        return Counter(["prepared weight"] * len(_weights(only) - earlier - _replacements) + kinds)
 
     def leaks() -> list[str]:
         if count():
@@ -40,8 +55,9 @@ def watching() -> Iterator[Callable[[], list[str]]]:
         observers.remove(observe)
 
 
-def _weights() -> set[object]:
-    return set().union(*(guard.weights for guard in list(guards) if not guard.closed))
+def _weights(only: Guard | None) -> set[object]:
+    watched = list(guards) if only is None else [only]
+    return set().union(*(guard.weights for guard in watched if not guard.closed))
 
 
 def _in_a_backend() -> bool:

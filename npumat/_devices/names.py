@@ -17,6 +17,8 @@ Choice: TypeAlias = "tuple[Device | str, ...]"
 
 #: As `npumat.defaults` has set it.
 default_device: ContextVar[DeviceLike] = ContextVar("npumat device", default=None)
+#: As the pytest plugin has set it, for all threads. Weights that named no device follow it.
+imposed_device: str | None = None
 
 
 class Alternatives(tuple["Device | str", ...]):
@@ -36,7 +38,9 @@ def parse(request: DeviceLike) -> Choice:
         if (default := default_device.get()) is not None:
             return parse(default)
         try:
-            return _parse_text(os.environ.get("NPUMAT_DEVICE", "").strip() or "auto")
+            return _parse_text(
+                os.environ.get("NPUMAT_DEVICE", "").strip() or imposed_device or "auto"
+            )
         except ValueError as error:
             raise ValueError(f"NPUMAT_DEVICE: {error}") from None
     if isinstance(request, Device):

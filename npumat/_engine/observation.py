@@ -1,4 +1,4 @@
-"""What the pytest plugin sees of products, and the default device that it imposes."""
+"""What the pytest plugin sees of products."""
 
 from __future__ import annotations
 
@@ -21,19 +21,23 @@ class Product(NamedTuple):
     skipped: Mapping[str, str]
     #: None for an operation whose time has no model.
     work: Work | None
+    #: Whether this was no product, but the preparing of a weight for that work.
+    preparing: bool = False
 
 
 #: Each is called with every Product, in the thread that asked for it.
 observers: list[Callable[[Product], None]] = []
-#: While this is set, a weight that was prepared without naming a device moves there when used.
-imposed_device: str | None = None
 
 
 def observed(
-    found: tuple[T, Device, Mapping[str, str]], choice: Choice, work: Work | None = None
+    found: tuple[T, Device, Mapping[str, str]],
+    choice: Choice,
+    work: Work | None = None,
+    *,
+    preparing: bool = False,
 ) -> T:
     """The result in what `choose` has returned, once the observers know of it."""
     result, device, skipped = found
     for observe in tuple(observers):
-        observe(Product(device, choice, skipped, work))
+        observe(Product(device, choice, skipped, work, preparing))
     return result

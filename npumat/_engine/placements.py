@@ -49,7 +49,8 @@ class Placements(Generic[W]):
         def first(connection: Connection, b: Any) -> W:
             return load(connection, b, likely.signature)
 
-        weight, device, skipped = registry.choose(ranking_for(choice, likely).order, first, b)
+        _, device, skipped = found = registry.choose(ranking_for(choice, likely).order, first, b)
+        weight = observed(found, choice, likely, preparing=True)
         self._choice, self._likely, self._skipped = choice, likely, skipped
         self._load, self._closed, self._unused = load, False, True
         #: Replaced whole, and never changed. The first one gives B back.

@@ -11,6 +11,7 @@ from typing import Any
 from npumat import _arguments as arguments
 from npumat._arguments import Options, check_out, operand
 from npumat._arrays import as_integer
+from npumat._devices import names
 from npumat._devices.connection import Connection
 from npumat._devices.device import Device
 from npumat._devices.names import DeviceLike, parse
@@ -181,7 +182,7 @@ class Prepared(PreparedBase, Layer):
     ) -> tuple[Matrix, _KnownCall]:
         if self._closed:
             raise ValueError(CLOSED)
-        if observers and self._follow_imposed_device():
+        if self._imposed != names.imposed_device and self._follow_imposed_device():
             self._known.clear()
         integers, out_type = options.integers, None
         if out is not None:

@@ -8,10 +8,11 @@ import numpy as np
 
 from npumat import _arguments as arguments
 from npumat._arguments import Options
+from npumat._devices import names
 from npumat._devices.device import Device
+from npumat._devices.leaks import replacing
 from npumat._devices.names import DeviceLike, as_given, default_device, parse
 from npumat._dtypes import DType, by_name
-from npumat._engine import observation
 from npumat._engine.placements import Placements
 from npumat._ffi.handles import Closing
 from npumat._lowering.batches import Shape
@@ -42,7 +43,7 @@ class PreparedBase(Closing):
             given = OperandType(str(was), SCATTERED if OperandType(str(was)).quantized else 0)
         self._shape, self._given, self._options, self._closed = shape, given, options, False
         self._request = as_given(default_device.get() if device is None else device)
-        self._imposed = observation.imposed_device
+        self._imposed = names.imposed_device
 
     @property
     def device(self) -> Device:
@@ -72,12 +73,14 @@ class PreparedBase(Closing):
 
     def _follow_imposed_device(self) -> bool:
         """Whether it had to move, as a model that outlives one device's tests must."""
-        name = observation.imposed_device
-        if name in (None, self._imposed) or self._request is not None:
+        name, moves = names.imposed_device, self._request is None
+        if name == self._imposed:
             return False
-        # The old copy is dropped, not closed: another thread may still be using it.
-        self._placements, self._imposed = self._placements.copied_to(parse(name)), name
-        return True
+        if moves:  # the old copy is dropped, not closed: another thread may still be using it
+            with defaults(device=None), replacing():
+                self._placements = self._placements.copied_to(parse(name))
+        self._imposed = name
+        return moves
 
     def _contents(self) -> dict[str, Any]:
         """The "weight" after `compute`, in that shape, and any further arguments that make it."""

@@ -27,6 +27,8 @@ _MARKERS = (
 )
 #: That of the test in progress, if it has a device.
 _TALLY = pytest.StashKey[Tally]()
+#: The fixtures of wider scope that multiplied, with their requests and the default device then.
+_COMPUTED = pytest.StashKey[dict[Any, tuple[Any, str]]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -50,6 +52,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
+    config.stash[_COMPUTED] = {}
     if config.getini(DEFAULT):
         config.addinivalue_line("usefixtures", DEFAULT)
     if config.getoption("npumat_summary"):
@@ -107,22 +110,45 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker(_REACHES) and not (uses(item, OWN) or uses(item, DEFAULT)):
         remedy = f"use the fixture {DEFAULT}, or set the ini option of that name"
         pytest.fail(f"{_REACHES} needs a device: {remedy}", pytrace=False)
+    if uses(item, DEFAULT):
+        _end_fixtures_of_other_devices(item)
     if item.get_closest_marker("npumat_requires") and not uses(item, OWN):
-        try:
-            skip_unless_fit(item, npumat.device())
-        except npumat.UnavailableError as error:
-            if not uses(item, DEFAULT):  # a device that was chosen must be there
+        if not uses(item, DEFAULT):
+            try:
+                skip_unless_fit(item, npumat.device())
+            except npumat.UnavailableError as error:
                 pytest.skip(str(error))
+        elif _TALLY in item.config.stash:  # else the name is wrong, which the fixture will report
+            with suppress(npumat.UnavailableError):  # and so it will this
+                skip_unless_fit(item, npumat.device())
+
+
+def _end_fixtures_of_other_devices(item: pytest.Item) -> None:
+    """So that no result stands for another device's. pytest ends only those that ask for it."""
+    computed = item.config.stash[_COMPUTED]
+    for fixture, (request, name) in list(computed.items()):
+        if name != chosen_for(item, DEFAULT):
+            del computed[fixture]
+            fixture.finish(request)
 
 
 @pytest.hookimpl(hookwrapper=True)
-def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, Any, None]:
+def pytest_fixture_setup(
+    fixturedef: Any, request: pytest.FixtureRequest
+) -> Generator[None, Any, None]:
     """What a fixture of wider scope multiplies is not the work of the first test to use it."""
     tally = request.config.stash.get(_TALLY, None)
-    reached = tally is not None and tally.reached
-    yield
-    if tally is not None and request.scope != "function":
-        tally.reached = reached
+    if tally is None or request.scope == "function":
+        yield
+        return
+    from npumat._devices import names
+
+    reached, before = tally.reached, tally.products
+    outcome = yield
+    tally.reached = reached
+    refused = outcome.excinfo and isinstance(outcome.excinfo[1], npumat.Error)
+    if names.imposed_device and (tally.products > before or refused):
+        request.config.stash[_COMPUTED][fixturedef] = request, names.imposed_device
 
 
 @pytest.hookimpl(trylast=True)
@@ -155,5 +181,5 @@ class _Summary:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("npumat")
-        for line in [*describe(self._rows)] or [f"No test used {DEFAULT} or {OWN}."]:
+        for line in [*describe(self._rows)] or [f"No test got a device from {DEFAULT} or {OWN}."]:
             terminalreporter.line(line)

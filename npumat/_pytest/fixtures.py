@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
@@ -26,9 +26,18 @@ def uses(item: pytest.Item, fixture: str) -> bool:
 
 
 def chosen_for(item: pytest.Item, fixture: str) -> str:
-    """What a fixture is given. Tests without parameters, as unittest's are, get the first."""
     given = item.callspec.params if hasattr(item, "callspec") else {}
-    return str(given.get(fixture) or given.get(DEFAULT) or item.config.stash[CHOSEN][0])
+    return str(given.get(fixture) or given.get(DEFAULT) or _for_one_run(item.config))
+
+
+def _for_one_run(config: pytest.Config) -> str:
+    """For unittest classes and doctests, which have no parameters: a chip, if one was chosen."""
+    return min(config.stash[CHOSEN], key=lambda name: name in ("emu", "cpu"))
+
+
+def _refuse_late_request(fixture: str) -> NoReturn:
+    remedy = "name it among the test's arguments, or in pytest.mark.usefixtures"
+    pytest.fail(f"{fixture} was requested too late to run the test on each device: {remedy}", False)
 
 
 @pytest.fixture
@@ -37,9 +46,13 @@ def npumat_device(request: pytest.FixtureRequest) -> Iterator[Device]:
     from npumat._devices.leaks import watching
     from npumat._devices.registry import open_new
 
+    has_default = uses(request.node, DEFAULT)
+    if not (hasattr(request, "param") or has_default):
+        _refuse_late_request(OWN)
     with _absence_as_failure():
         device = open_new(resolved(getattr(request, "param", chosen_for(request.node, OWN))), {})
-    with device, watching() as leaks:
+    # Models may be cached on the default device.
+    with device, watching(device._connection if has_default else None) as leaks:
         skip_unless_fit(request.node, device)
         yield device
         # A failed test's traceback keeps its objects alive, which is no leak.
@@ -48,22 +61,27 @@ def npumat_device(request: pytest.FixtureRequest) -> Iterator[Device]:
 
 
 @pytest.fixture(scope="session")
-def npumat_default_device(request: pytest.FixtureRequest) -> Device:
+def npumat_default_device() -> Device:
     """Each chosen device in turn, as the default for all code, threads and child processes."""
     import npumat
+    from npumat._devices import names
 
+    if names.imposed_device is None:
+        _refuse_late_request(DEFAULT)
     with _absence_as_failure():
-        return npumat.device(getattr(request, "param", request.config.stash[CHOSEN][0]))
+        # Each side of a `|` must be there, or the other would pass in its place.
+        first, *_ = map(npumat.device, names.imposed_device.split("|"))
+    return first
 
 
 @contextmanager
 def imposing(name: str) -> Iterator[None]:
     """Make `name` the default. The fixture cannot: it also lasts through tests that lack it."""
-    from npumat._engine import observation
+    from npumat._devices import names
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NPUMAT_DEVICE", name)
-        patch.setattr(observation, "imposed_device", name)
+        patch.setattr(names, "imposed_device", name)
         yield
 
 

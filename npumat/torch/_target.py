@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 import npumat
 from npumat._arguments import compute_name, default_compute
+from npumat._devices import names
 from npumat._devices.names import DeviceLike, as_given, default_device, groups_of, parse
 from npumat._devices.registry import present
 from npumat._dtypes import Array, by_name
 from npumat.torch import _journal as journal
 from npumat.torch._runtime import as_tensor, on_torch_threads, type_name
 
+T = TypeVar("T")
 _PROBE_SHAPE = (32, 32)
 
 
@@ -29,8 +32,7 @@ class Target:
         parse(device)
         self.device = as_given(default_device.get() if device is None else device)
         self.compute = compute_name(default_compute.get() if compute is None else compute)
-        self._gives_float16: dict[torch.dtype, bool] = {}
-        self._prefers_cpu: dict[tuple[Any, ...], bool] = {}
+        self._answers: dict[tuple[Any, ...], Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"device": self.device, "compute": self.compute}
@@ -61,31 +63,41 @@ class Target:
 
     def gives_float16(self, dtype: torch.dtype) -> bool:
         """Whether the device has only float16 results, to which it can add no bias."""
-        if dtype not in self._gives_float16:
+
+        def find() -> bool:
             first = self._first_with(dtype, "float16") if dtype.is_floating_point else None
-            self._gives_float16[dtype] = bool(first) and first != self._first_with(dtype, None)
-        return self._gives_float16[dtype]
+            return bool(first) and first != self._first_with(dtype, None)
 
-    @cached_property
+        return self._once(find, "gives_float16", dtype)
+
+    @property
     def is_cpu(self) -> bool:
-        return self._present()[:1] == [["emu"]]
+        return self._once(lambda: self._present()[:1] == [["emu"]], "is_cpu")
 
-    @cached_property
+    @property
     def for_activations(self) -> Target:
         """For products without a weight, which do not repay int8; the CPU need not round at all."""
         compute = None if self.compute is None or self.is_cpu else "float16"
-        return Context().run(Target, self.device, compute)
+        return self._once(lambda: Context().run(Target, self.device, compute), "for_activations")
 
     def prefers_cpu(self, dtype: torch.dtype, count: int, m: int, k: int, n: int) -> bool:
         """Whether `device="a|emu"` gives emu a batch of unprepared products of about that size."""
-        key = dtype, count.bit_length(), m.bit_length(), k.bit_length(), n.bit_length()
-        if key not in self._prefers_cpu:
+
+        def find() -> bool:
             rivals = next(iter(self._present()), [])
             a, b = _zeros((count, m, k), dtype), _zeros((count, k, n), dtype)
-            self._prefers_cpu[key] = (
-                len(rivals) > 1 and self._product(npumat.explain, dtype, a, b).device == "emu"
-            )
-        return self._prefers_cpu[key]
+            return len(rivals) > 1 and self._product(npumat.explain, dtype, a, b).device == "emu"
+
+        sizes = count.bit_length(), m.bit_length(), k.bit_length(), n.bit_length()
+        return self._once(find, "prefers_cpu", dtype, sizes)
+
+    def _once(self, find: Callable[[], T], *question: Any) -> T:
+        """An answer about the devices, which holds until the pytest plugin imposes another."""
+        key = names.imposed_device, *question
+        if key not in self._answers:
+            self._answers[key] = find()
+        answer: T = self._answers[key]
+        return answer
 
     def passed_by(self, name: str) -> list[npumat.Device]:
         """The devices that lack that type, and would be tried for a product of it."""

@@ -4,6 +4,10 @@ import re
 
 import pytest
 
+import emu
+import npumat as nm
+from npumat._engine.observation import Product
+from npumat._pytest.tally import Tally, describe
 from tests.support import required
 
 SUITE = """
@@ -85,6 +89,7 @@ import functools, numpy as np, npumat as nm
 W = np.arange(64 * 64).reshape(64, 64).astype(np.float16) % 5
 AT_IMPORT, NAMED = nm.prepare(W), nm.prepare(W, device="emu")
 GALLERY, EXPERTS = nm.prepare(W, grow="columns"), nm.prepare_grouped(W[None])
+KEPT = []
 cached = functools.cache(lambda: nm.prepare(W))
 def forward(x): return nm.matmul(x, W.astype(x.dtype))
 """
@@ -109,8 +114,20 @@ def test_model(model, npumat_default_device):
     assert (model(X) == X @ app.W).all() and model.device is npumat_default_device
     assert len(BUILT) == len(set(BUILT))
 
+@pytest.fixture(scope="session")
+def result():
+    return app.forward(X), nm.device()
+
+def test_a_fixture_that_multiplied_is_set_up_again(result):
+    assert result[1] is nm.device()
+
 @reaches
-def test_thread():
+def test_fails_with_nothing_to_multiply():
+    app.forward(X[:0])
+
+@reaches
+def test_thread_without_an_environment(monkeypatch):
+    monkeypatch.delenv("NPUMAT_DEVICE")
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pool.submit(app.forward, X).result()
 
@@ -123,6 +140,7 @@ def test_weights_that_outlive_a_device_follow(npumat_default_device):
     assert app.EXPERTS.device is npumat_default_device
 
 def test_both_fixtures_agree(npumat_device):
+    app.KEPT.append(nm.prepare(app.W))  # no leak, on the default device
     assert nm.device() == npumat_device.name == os.environ["NPUMAT_DEVICE"]
 
 def test_fails_in_float32():
@@ -148,16 +166,17 @@ def test_an_application_that_names_no_device_is_tested_on_each(run, pytester):
         "[pytest]\nnpumat_default_device = true\nnpumat_devices = emu:rk3588 emu:rk3566"
     )
     result = run(TESTS, "--npumat-summary", "-W", "error")
-    result.assert_outcomes(passed=9, failed=6, skipped=2)
+    result.assert_outcomes(passed=11, failed=8, skipped=2)
     text = result.stdout.str()
     assert all("fails" in name for name in re.findall(r"::(\S+) FAILED", text))
     times = []
     for name in ("emu:rk3588", "emu:rk3566"):
         assert f"{name}: it cannot multiply float32" in text
         assert f"no product reached {name}\n  1 to emu" in text
-        summary = rf"{name}: 7 products ran there \((\S+) ms modelled\); 2 went elsewhere\n(.*)"
+        summary = rf"{name}: 8 products ran there \((\S+) ms modelled\); 2 went elsewhere\n(.*)"
         milliseconds, reason = re.search(summary, text).groups()
         assert re.fullmatch(r"  2 to emu \(\S+ ms modelled\): their device list is emu", reason)
+        assert re.search(rf"  \d weights prepared on {name} \(\S+ ms modelled", text)
         times.append(float(milliseconds))
     assert 0 < times[0] < times[1]
 
@@ -165,16 +184,22 @@ def test_an_application_that_names_no_device_is_tested_on_each(run, pytester):
 SOME = """
 import os, numpy as np, pytest, npumat as nm
 X = np.ones((512, 512), np.float16)
+LAYER = nm.prepare(X)
 
 def test_every_operation_counts(npumat_default_device):
     w = X[None]
-    nm.matmul(X, X), nm.prepare(X).topk(X, 1), nm.explain(X, X)
+    nm.matmul(X, X), LAYER.topk(X, 1), nm.explain(X, X)
     nm.matmul(X[:1, :8], X[:8, :8]), nm.matmul(X.astype("f"), X.astype("f"))
     nm.grouped_matmul(X, w, [0] * 512), nm.grouped_matmul_backward(X, w, X, [0] * 512)
     nm.cross(X[:, :3], X[:, :3]), nm.matrix_diag(X[0])
 
-def test_one_without_the_fixture_has_the_usual_default():
-    assert "NPUMAT_DEVICE" not in os.environ and nm.explain(X, X).device == "emu"
+@pytest.mark.parametrize("npumat_device", ["emu"], indirect=True)
+def test_one_without_the_fixture_has_the_usual_default_and_no_leak(npumat_device):
+    assert "NPUMAT_DEVICE" not in os.environ and nm.explain(X, LAYER).device == "emu"
+
+@pytest.mark.parametrize("name", ["npumat_default_device", "npumat_device"])
+def test_a_late_request_fails(request, name):
+    request.getfixturevalue(name)
 
 @pytest.mark.npumat_reaches_device
 def test_the_marker_alone_is_an_error():
@@ -185,9 +210,10 @@ def test_the_marker_alone_is_an_error():
 def test_the_summary_gives_reasons_from_workers_too(run, monkeypatch):
     required("xdist")
     monkeypatch.setenv("NPUMAT_RKNN_LIBRARY", "/none.so")
-    devices = "--npumat-device=emu:rk3588|emu,rknpu"
+    devices = "--npumat-device=emu:rk3588|emu,rknpu|emu"
     result = run(SOME, devices, "--npumat-summary", "-p", "xdist", "-n", "1")
-    result.assert_outcomes(passed=2, errors=2)
+    result.assert_outcomes(passed=2, failed=2, errors=2)
+    result.stdout.fnmatch_lines(["*npumat_default_device was requested too late*"])
     result.stdout.fnmatch_lines(["*npumat_reaches_device needs a device*"])
     for line in [
         "emu:rk3588: 4 products ran there (* ms modelled for 3 of them); 4 went elsewhere",
@@ -196,3 +222,10 @@ def test_the_summary_gives_reasons_from_workers_too(run, monkeypatch):
         "  1 to emu: it has no cross product",
     ]:
         result.stdout.fnmatch_lines([line])
+
+
+def test_an_emulator_under_the_name_of_hardware_is_labelled():
+    tally = Tally("rknpu", timed=False)
+    with nm.device("rknpu", library=emu.runtime("rk3588").lib, chip="rk3588") as device:
+        tally(Product(device, (device,), {}, None))
+    assert [*describe(tally.rows())] == ["rknpu (emulated): 1 product ran there; 0 went elsewhere"]

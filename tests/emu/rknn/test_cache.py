@@ -154,6 +154,14 @@ def test_a_group_of_ones_own_may_write(tmp_path, account, other):
     assert get().parent == (tmp_path / ".npumat" if other else folder.parent)
 
 
+def test_a_folder_that_cannot_be_written_is_used_only_for_what_it_has(tmp_path, monkeypatch):
+    built = get()
+    monkeypatch.setattr(os, "access", lambda path, _: ".cache" not in str(path))
+    assert get() == built
+    shutil.rmtree(built)
+    assert get().parent == tmp_path / ".npumat"
+
+
 def test_with_no_safe_place_the_error_has_a_remedy(tmp_path, monkeypatch):
     home = tmp_path / "home"
     home.mkdir()

@@ -1,5 +1,6 @@
 import pytest
 
+from npumat._pytest.fixtures import imposing
 from tests.npumat.adapters.torch.support import NPU, Call, nn, offload, report, torch
 
 
@@ -47,3 +48,17 @@ def test_a_view_of_a_parameter_may_be_a_layers_input():
     model = Call(lambda w: model.layer(w.expand(2, -1)), w=torch.ones(1, 4))
     model.layer = nn.Linear(4, 3).requires_grad_(False)
     assert [row[:3] for row in report(model).rows] == [("layer", "torch", 24)]
+
+
+def test_a_cached_model_is_routed_anew_for_each_device_under_test(monkeypatch):
+    class Scores(torch.nn.Linear):
+        def forward(self, x):
+            q = super().forward(x)
+            return q @ q.mT
+
+    monkeypatch.delenv("NPUMAT_DEVICE", raising=False)
+    model = offload(Scores(64, 64).eval(), layers="all", compute="float16")
+    for name in ("emu", "emu:rk3588"):
+        with imposing(name), torch.no_grad():
+            rows = report(model, torch.ones(2, 16, 64)).rows
+        assert {str(row.device) for row in rows} == {name}
