@@ -10,8 +10,10 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/01_matmul.py
 
 # ARGS=--full adds every emulated chip, the slow tests, and those that download a model.
+# Hundreds of tests start a Python, so bytecode is cached even where the environment says not to.
 test: $(VENV)/.test
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -30,19 +30,21 @@ def extension(folder: Path) -> Extension:
 
 
 class ParallelBuild(build_ext):
-    """Compiles a module's files side by side. setuptools does that only with whole modules."""
+    """Compiles all files side by side. setuptools does that only with whole modules."""
 
     def build_extensions(self) -> None:
         compile_files = self.compiler.compile
 
         def compile_in_parallel(sources: list[str], **options: Any) -> list[str]:
-            # Up to four, which a board with 2 GB of memory can hold.
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-                return list(pool.map(lambda name: compile_files([name], **options)[0], sources))
+            # From the end, which starts portable.c, by far the slowest, early.
+            jobs = [pool.submit(compile_files, [name], **options) for name in reversed(sources)]
+            return [job.result()[0] for job in reversed(jobs)]
 
         if sys.platform != "win32":  # MSVC's compiler object sets itself up at its first use
-            self.compiler.compile = compile_in_parallel
-        super().build_extensions()
+            self.compiler.compile, self.parallel = compile_in_parallel, len(self.extensions)
+        # Up to four, which a board with 2 GB of memory can hold.
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            super().build_extensions()
 
 
 setup(

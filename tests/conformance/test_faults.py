@@ -96,6 +96,7 @@ def places(names, exhaustive):
 
 @pytest.mark.filterwarnings("ignore:core . of the NPU failed a trial run")
 @pytest.mark.parametrize("fault", ["fail", "interrupt"])
+@pytest.mark.slow
 def test_a_fault_between_opening_and_closing(device, runtime, fault, request):
     def whole_life():
         opened.append(nm.device(device.name, runtime=own))

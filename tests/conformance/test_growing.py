@@ -149,6 +149,7 @@ SHORT = [("int8", "columns"), ("float16", "rows"), ("compute=fast", "columns")]
 @pytest.mark.parametrize(
     ("kind", "grow"), [pytest.param(*x, marks=[pytest.mark.rig] * (x in SHORT)) for x in CASES]
 )
+@pytest.mark.slow
 def test_any_series_of_changes(device, kind, grow, request):
     examples = 60 if request.config.getoption("exhaustive") else 3
     run_state_machine_as_test(

@@ -305,6 +305,7 @@ def test_a_weight_beyond_the_domain_is_refused_before_any_call():
 
 @pytest.mark.parametrize("version", ["1.5.2", "1.6.0", "2.0.0b0", "2.1.0", "2.5.0"])
 @pytest.mark.parametrize("chip", ["rk3588", "rk3566"])
+@pytest.mark.slow
 def test_other_runtimes_get_the_safe_subset(chip, version):
     with Board(f"emu:{chip}", version=version) as board:
         backend = board.device()._connection.backend

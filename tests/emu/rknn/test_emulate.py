@@ -124,6 +124,7 @@ def test_the_vendors_headers_win_even_from_a_system_folder(tmp_path):
     assert emulate("rk3588", "--", *command).stdout.split() == [f"theirs_{x}" for x in names]
 
 
+@pytest.mark.slow
 def test_the_conformance_suite_passes_on_rknpu(request):
     """All of it runs on emu:rk3588 anyway, so by default a part will do to cross the C front."""
     part = "" if request.config.getoption("exhaustive") else "test_prepared.py"

@@ -201,6 +201,7 @@ def test_paths_that_are_no_file(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap reads /proc")
+@pytest.mark.slow
 def test_a_short_run_of_the_fuzzer():
     assert (
         "600 cases"

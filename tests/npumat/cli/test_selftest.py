@@ -28,6 +28,7 @@ def test_sound_devices_pass_and_are_measured():
         assert 0 < half["measured"]["summation_error"] < 50
 
 
+@pytest.mark.slow
 def test_a_lost_nan_is_reported_and_fails_unless_the_host_restores_it():
     done = selftest("--device", "emu:rk3566,emu:tgl", "--json", NPUMAT_FAULTS="nan_as_zero")
     rockchip, intel = json.loads(done.stdout)["devices"]
@@ -61,6 +62,7 @@ def test_flushed_subnormals_are_reported_but_pass():
     assert (done.returncode, "subnormals flushed" in done.stdout) == (0, True), done.stdout
 
 
+@pytest.mark.slow
 def test_it_carries_on_after_a_crash():
     faults = "crash=1,function=aclnnLinalgCross"
     done = selftest("--device", "emu:ascend950", "--json", NPUMAT_FAULTS=faults)
