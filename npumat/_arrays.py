@@ -132,3 +132,8 @@ def check_options(backend: str, unknown: Iterable[str], known: str) -> None:
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def slices(start: int, stop: int, step: int) -> list[slice]:
+    """Runs of `step` that cover the range. The last may be shorter."""
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]

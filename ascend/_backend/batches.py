@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing, nullcontext
 
 import numpy as np
 
-from ascend._backend.card import Card, slices
+from ascend._backend.card import Card
 from ascend._backend.weights import BATCHED, CardWeight, must_widen
+from npumat._arrays import slices
 from npumat._dtypes import Array
 from npumat.backend import Mode, Weight
 
@@ -42,7 +43,7 @@ class BatchWeight(Weight):
     ) -> None:
         self._load = load
         self._shape = b.shape
-        self._runs = list(slices(0, math.prod(b.shape[:-2]), step))
+        self._runs = slices(0, math.prod(b.shape[:-2]), step)
         matrices = _flat(b)
         self._borrowed = None if keep else matrices
         with ExitStack() as owned:

@@ -17,6 +17,7 @@ from ascend._objects.executors import Executor
 from ascend._objects.memory import Buffer, Tensor, layout
 from ascend._objects.streams import Stream
 from npumat import DeviceError, UnsupportedError
+from npumat._arrays import slices
 from npumat._dtypes import Array, float_limits, is_float, name_of
 from npumat._ffi.library import Library
 
@@ -57,7 +58,7 @@ class Card:
                 over_budget = self._session.memory_limit is not None and staged > self.block_bytes
                 self._trim(above=0 if over_budget else CACHED_BYTES)
 
-    def blocks(self, start: int, stop: int, row_bytes: int) -> Iterator[slice]:
+    def blocks(self, start: int, stop: int, row_bytes: int) -> list[slice]:
         """Slices of rows that fit the staging memory."""
         return slices(start, stop, max(self.block_bytes // row_bytes, 1))
 
@@ -156,7 +157,3 @@ def _form(argument: Any) -> str:
     if isinstance(argument, Tensor):
         return f"{argument.dtype}{argument.shape}{'T' * argument._swapped}"
     return repr(argument)
-
-
-def slices(start: int, stop: int, step: int) -> Iterator[slice]:
-    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))

@@ -7,9 +7,10 @@ from contextlib import closing
 
 import numpy as np
 
-from ascend._backend.card import Card, slices
+from ascend._backend.card import Card
 from ascend._backend.weights import OnCard
 from ascend._objects.memory import Tensor
+from npumat._arrays import slices
 from npumat._dtypes import Array, name_of
 from npumat.backend import Experts
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ascend._backend.card import Card, slices
+from ascend._backend.card import Card
 from ascend._chips import Chip
 from ascend._objects.memory import Tensor
+from npumat._arrays import slices
 from npumat._dtypes import Array, by_name
 from npumat._ffi.owners import on_error
 from npumat._kernels.elementwise import convert
@@ -69,7 +70,7 @@ class CardWeight(OnCard, Weight):
     def _tiles(self, length: int) -> list[slice]:
         """K or N, in slices that are short enough for a quantised product."""
         longest = self._card.chip.longest
-        return list(slices(0, length, length if length <= longest else longest // 64 * 64))
+        return slices(0, length, length if length <= longest else longest // 64 * 64)
 
 
 class FloatWeight(CardWeight):

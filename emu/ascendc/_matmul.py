@@ -25,7 +25,7 @@ from emu.ascendc._types import (
     count,
     flag,
 )
-from npumat._arrays import expect, round_up
+from npumat._arrays import expect, round_up, slices
 from npumat._dtypes import Array
 
 _ATOMICS: dict[int, Any] = {0: lambda _old, new: new, 1: np.add, 2: np.maximum, 3: np.minimum}
@@ -226,7 +226,7 @@ class Matmul:
         self._b = Operand("B", bound["B"], bound["scaleB"], (n, k), (org_n, kb), template)
         if "bias" in self._needed:
             check_extent("bias", bound["bias"].tensor, n)
-        rows, columns = _cut(m, tiling.base_m), _cut(n, tiling.base_n)
+        rows, columns = slices(0, m, tiling.base_m), slices(0, n, tiling.base_n)
         if tiling.iterate_order:
             self._places = deque((row, column) for row in rows for column in columns)
         else:
@@ -328,10 +328,6 @@ _SEQUENTIAL = (
     "IterateAll is documented to honour enSequentialWrite, but Huawei's public source ignores it; "
     "Iterate with GetTensorC is safe"
 )
-
-
-def _cut(size: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def _write(c: Tensor, index: Array, sums: Array, atomic: int) -> None:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from levelzero._backend.layouts import RowPacker
 from levelzero._backend.memory import Workspace
 from levelzero._backend.session import Session
-from levelzero._backend.tiling import Panel, Tiling, cut, length
+from levelzero._backend.tiling import Panel, Tiling, length
 from levelzero._objects.command_checks import SMALL_COPY, Command, checked_copy, checked_launch
 from levelzero._objects.handles import Buffer, Place
+from npumat._arrays import slices
 from npumat._dtypes import Array, by_name
 
 
@@ -39,8 +40,8 @@ def plan_steps(
     pairs = zip(tiling.panels, buffers, strict=True)
     for matrices, same_matrices in groupby(pairs, lambda pair: pair[0].matrices):
         panels = list(same_matrices)
-        for some in cut(matrices.start, matrices.stop, at_once[0]):
-            for rows in cut(0, m, at_once[1]):
+        for some in slices(matrices.start, matrices.stop, at_once[0]):
+            for rows in slices(0, m, at_once[1]):
                 steps += [_step(session, tiling, *pair, workspace, some, rows) for pair in panels]
     return steps
 

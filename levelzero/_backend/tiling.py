@@ -9,7 +9,7 @@ from levelzero._backend import layouts
 from levelzero._backend.layouts import ALIGNMENT, GROUP_MULTIPLE
 from levelzero._kernels import Program
 from npumat import UnsupportedError
-from npumat._arrays import round_up
+from npumat._arrays import round_up, slices
 from npumat.backend import QuantizedRows
 
 #: No buffer is larger, so neither the driver's 4 GiB limit nor 32-bit indices are ever reached.
@@ -65,8 +65,8 @@ class Tiling:
         fitting = (largest - len(panel.sizes) * ALIGNMENT) // sum(panel.sizes)
         self.panels = [
             self._panel(matrices, columns)
-            for matrices in cut(0, self.count, max(fitting, 1) if self.columns == self.n else 1)
-            for columns in cut(0, self.n, self.columns)
+            for matrices in slices(0, self.count, max(fitting, 1) if self.columns == self.n else 1)
+            for columns in slices(0, self.n, self.columns)
         ]
         self.nbytes = sum(panel.nbytes for panel in self.panels)
 
@@ -108,10 +108,6 @@ class Tiling:
 
 #: Equal arguments give the same object, which is the key to its launches.
 tile = lru_cache(maxsize=256)(Tiling)
-
-
-def cut(start: int, stop: int, step: int) -> list[slice]:
-    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
 def length(part: slice) -> int:
