@@ -1,4 +1,4 @@
-/* The part of oneAPI Level Zero 1.17 that npumat uses, with Intel's own additions.
+/* The part of oneAPI Level Zero 1.17 that npumat declares, with Intel's own additions.
  *
  * Our declarations of the ABI, in the vendor's spelling. Every enum is four bytes.
  * The bits of ze_device_input_data_type_flag_t above E2M1 were numbered otherwise in 1.16.

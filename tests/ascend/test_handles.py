@@ -98,7 +98,7 @@ def test_a_closed_object_never_reaches_c(context):
 
 def test_an_executor_runs_once(context):
     with Executor(context, "aclnnMm", *operands(context), 0) as executor, Stream(context) as stream:
-        assert executor.workspace_size >= 0
+        assert executor.workspace_size > 0
         stream.launch(executor)
         with pytest.raises(ValueError, match="launched already"):
             stream.launch(executor)
@@ -174,7 +174,7 @@ def test_an_output_may_not_share_a_buffer(context):
         Executor(context, "aclnnMm", a, a.mT, Tensor(a.buffer, (3, 3), "float32"), 0)
 
 
-def test_unlaunched_executors_go_in_any_order_and_on_any_thread(context):
+def test_unlaunched_executors_go_in_any_order_and_on_any_thread(context, runtime):
     first, second, third, fourth = (
         Executor(context, "aclnnMm", *operands(context), 0) for _ in range(4)
     )
@@ -183,6 +183,7 @@ def test_unlaunched_executors_go_in_any_order_and_on_any_thread(context):
     fourth.close()
     closer = threading.Thread(target=second.close)
     closer.start(), closer.join()
+    assert "executor" not in runtime.live()
 
 
 def test_a_stream_waits_for_another_only_if_they_would_race(context, runtime):

@@ -193,10 +193,11 @@ def test_requantised_output_ties_to_even_and_saturates(device):
 def test_the_device_works_after_each_kind_of_error(device):
     a, b = random((4, 40), "float16"), random((40, 8), "float16", 1)
     huge = np.broadcast_to(np.float16(1), (10**7, 40))
+    too_large, rounded = b.astype("f") * 1e9, {"compute": "float16", "device": device}
     for error, call in [
         (ValueError, lambda: nm.matmul(a, a, device=device)),
         (ValueError, lambda: nm.matmul(huge, huge.T, device=device)),
-        (ValueError, lambda: nm.matmul(a * np.float64(1), b.astype("f") * 1e9, compute="float16")),
+        (ValueError, lambda: nm.matmul(a * np.float64(1), too_large, **rounded)),
         (
             nm.UnsupportedError,
             lambda: nm.matmul(a, b.astype("f"), strategy="tensor_core", device=device),

@@ -1,4 +1,4 @@
-"""Each strategy runs where the design's table says, and is refused elsewhere."""
+"""Each strategy runs where table.py says, and is refused elsewhere."""
 
 import numpy as np
 import pytest

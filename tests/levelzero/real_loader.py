@@ -8,6 +8,15 @@ from pathlib import Path
 from tests.support import ROOT, require
 
 INSTALL = "run .ci/install-levelzero"
+VALIDATION = {"ZE_ENABLE_VALIDATION_LAYER": 1, "ZE_ENABLE_PARAMETER_VALIDATION": 1}
+DEBIAN_DRIVER = Path("/usr/lib/x86_64-linux-gnu/libze_intel_gpu.so.1.3.24595")
+# Mode 1 writes commands to a file. Modes 2 and 4 open a socket, and must never be used.
+SIMULATION = {
+    "NEOReadDebugKeys": 1,
+    "SetCommandStreamReceiver": 1,
+    "UseAubStream": 0,
+    "AUBDumpCaptureFileName": "/dev/null",
+}
 
 
 def require_loader():

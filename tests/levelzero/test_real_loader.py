@@ -1,23 +1,20 @@
 """The probe through Debian 12's own loader: over Intel's driver, and over a small one of ours."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-from tests.levelzero.real_loader import INSTALL, require_loader, stand_in_driver
+from tests.levelzero.real_loader import (
+    DEBIAN_DRIVER,
+    INSTALL,
+    SIMULATION,
+    VALIDATION,
+    require_loader,
+    stand_in_driver,
+)
 from tests.support import require, run_python
 
 SURVEY = "import json, levelzero._entry as e; print(); print(json.dumps(e.survey()))"
-VALIDATION = {"ZE_ENABLE_VALIDATION_LAYER": 1, "ZE_ENABLE_PARAMETER_VALIDATION": 1}
-DEBIAN_DRIVER = Path("/usr/lib/x86_64-linux-gnu/libze_intel_gpu.so.1.3.24595")
-# Mode 1 writes commands to a file. Modes 2 and 4 open a socket, and must never be used.
-SIMULATION = {
-    "NEOReadDebugKeys": 1,
-    "SetCommandStreamReceiver": 1,
-    "UseAubStream": 0,
-    "AUBDumpCaptureFileName": "/dev/null",
-}
 
 
 def survey(folder, **environment):

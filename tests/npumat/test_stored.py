@@ -1,4 +1,4 @@
-"""What release ef9ed0e stored (tests/data/format-1) still opens, and new pickles will too."""
+"""What the first release stored (tests/data/format-1) still opens, and new pickles will too."""
 
 import pickle
 import pickletools

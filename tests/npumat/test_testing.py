@@ -1,9 +1,8 @@
-"""The comparison and the description of faults."""
+"""`assert_product`, the comparison that the other tests rely on."""
 
 import numpy as np
 import pytest
 
-import emu
 from npumat.testing import assert_product
 from tests.operands import random
 
@@ -21,11 +20,3 @@ def test_the_comparison_catches_each_kind_of_error():
         assert_product(np.int32([[16130]]), np.int8([[127]]), np.int8([[127]]))
     with pytest.raises(AssertionError):
         assert_product(np.float32([[1]]), np.float32([[np.inf]]), np.float32([[1]]))
-
-
-def test_faults_from_text():
-    faults = emu.Faults.parse("zeros, fail=3,memory=2M,Flush-Subnormals=0,version=1.6.0")
-    assert faults == emu.Faults(zeros=True, fail=3, memory=2**21, version="1.6.0")
-    for text in ("zero", "fail", "fail=x", "zeros=yes"):
-        with pytest.raises(ValueError, match="fault"):
-            emu.Faults.parse(text)

@@ -1,8 +1,6 @@
 """A Rockchip chip for a test: a virtual one, or whatever librknnrt finds."""
 
 import gc
-import gzip
-import json
 from contextlib import ExitStack
 
 import numpy as np
@@ -10,7 +8,6 @@ import numpy as np
 import emu
 import npumat as nm
 import rknpu
-from tests.support import DATA
 
 
 class Board(ExitStack):
@@ -58,9 +55,3 @@ def changes(device, action):
     action()
     after = device.stats()
     return {name: after[name] - before[name] for name in after if name != "kernels"}
-
-
-def observed(name):
-    """What librknnrt 2.3.2 was seen to do."""
-    with gzip.open(DATA / "rknn_observed" / f"{name}.jsonl.gz", "rt") as lines:
-        return [json.loads(line) for line in lines]

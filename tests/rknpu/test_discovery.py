@@ -12,7 +12,7 @@ from tests.support import run_python
 
 
 class System:
-    """A root folder for `_system` to look at, in which a file that says "denied" is."""
+    """A root folder for `_system` to look at, in which a node with any text is denied."""
 
     def __init__(self, root):
         self.root = root

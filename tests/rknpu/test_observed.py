@@ -10,14 +10,13 @@ from rknpu._calls import NATIVE, Info, Shape
 from rknpu._chips import CHIPS, KNOWN_RUNTIME, TYPES
 from rknpu._objects.layouts import stored_b
 from rknpu._objects.rules import check_info
-from tests.rknpu.board import observed
+from tests.rknn_observed import hashed_bytes, observed
 
 
 def recorded_input(case):
     element, shape = TYPES[case["type"]].b, (case["K"], case["N"])
     count = shape[0] * shape[1] * (2 if element == "float16" else 1)
-    x = (np.arange(count, dtype=np.uint32) + np.uint32(case["seed"])) * np.uint32(2654435761)
-    raw = ((x ^ x >> 15) * np.uint32(2246822519) >> 24).astype(np.uint8)
+    raw = hashed_bytes(count, case["seed"])
     if element == "float16":
         return raw.view(np.float16).reshape(shape)
     return ((raw & 15) - 8 if element == "int4" else raw).view(np.int8).reshape(shape)

@@ -1,21 +1,14 @@
 """Replays what Rockchip's librknnrt 2.3.2 was seen to do. Where it crashed, we report misuse."""
 
-import gzip
 import hashlib
-import json
 
 import numpy as np
 import pytest
 
 from tests.emu.rknn.api import INT4, NATIVE, Matmul, packed, virtual
-from tests.support import DATA
+from tests.rknn_observed import hashed_bytes, observed
 
 B_TYPES = dict.fromkeys((1, 4), 1) | dict.fromkeys((2, 3, 5, 6, 9), 2)
-
-
-def observed(name):
-    text = gzip.decompress((DATA / "rknn_observed" / f"{name}.jsonl.gz").read_bytes())
-    return [json.loads(line) for line in text.splitlines()]
 
 
 def assert_crash(runtime, status, case):
@@ -97,11 +90,6 @@ def test_dynamic_shapes():
             for shape, status in case["set_dynamic_shape"]:
                 assert matmul.select(shape) == status, case
             matmul.close()
-
-
-def hashed_bytes(count, seed):
-    x = (np.arange(count, dtype=np.uint32) + np.uint32(seed)) * np.uint32(2654435761)
-    return ((x ^ x >> 15) * np.uint32(2246822519) >> 24).astype(np.uint8)
 
 
 def replay_layout(case):

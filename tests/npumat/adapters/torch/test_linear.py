@@ -5,6 +5,7 @@ import io
 import pickletools
 import sys
 import warnings
+import zipfile
 
 import pytest
 
@@ -213,7 +214,7 @@ def test_copies_are_independent_and_pickles_name_the_public_module(layers, keep)
     for each in copies:
         assert torch.equal(each(X), expected)
         assert report(each, X).shares == {"emu:rk3588": 1}
-    pickled = required("zipfile").ZipFile(file).read("archive/data.pkl")
+    pickled = zipfile.ZipFile(file).read("archive/data.pkl")
     words = {
         word.split()[0] for _, word, _ in pickletools.genops(pickled) if "npumat." in str(word)
     }
