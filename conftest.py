@@ -4,7 +4,6 @@ They stand at the root because pytest takes `emu` in `--device emu` for a folder
 it has read them, and then looks only in that folder and above it.
 """
 
-import gc
 import os
 import signal
 
@@ -61,12 +60,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("model") or item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.skip(reason="it runs with --full"))
-
-
-def pytest_collection_finish():
-    """Many tests collect garbage, which need not look through every collected test each time."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture
