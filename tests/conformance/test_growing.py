@@ -248,18 +248,21 @@ def test_rows_that_share_a_byte_or_a_tile_with_others(device, dtype):
 
 
 def test_another_thread_sees_no_half_of_a_change(device):
-    a, stop = np.ones((1, 64), np.int8), threading.Event()
+    a, watching, stop = np.ones((1, 64), np.int8), threading.Event(), threading.Event()
 
     def watch():
         seen = set()
         while not stop.is_set():
             c = layer(a)
             seen.add((c.shape[-1], len(np.unique(c))))
+            watching.set()
         return seen
 
     with nm.prepare(np.ones((2, 64, 90), np.int8), grow="columns", device=device) as layer:
         with ThreadPoolExecutor(1) as pool:
             watcher = pool.submit(watch)
+            watcher.add_done_callback(lambda _: watching.set())
+            watching.wait()
             try:
                 for value in range(2, 14):
                     layer[..., ::-1] = value
@@ -267,7 +270,7 @@ def test_another_thread_sees_no_half_of_a_change(device):
                     layer.truncate(90)
             finally:
                 stop.set()
-        assert watcher.result() <= {(90, 1), (150, 1)}
+        assert {(90, 1)} <= watcher.result() <= {(90, 1), (150, 1)}
 
 
 def test_no_value_is_loaded_often(device, monkeypatch):

@@ -122,7 +122,7 @@ def test_fast_judges_each_new_column_or_row_alone(grow):
             layer.append(turn([[1] * 4, [1e-9] * 4]))
 
 
-def test_many_scattered_columns_are_assigned_by_one_load():
+def test_many_scattered_columns_can_be_assigned_at_once():
     b = random((8, 400), "float16")
     with nm.prepare(b, grow="columns", device="emu") as layer:
         place = (..., [*range(0, 400, 2), 0])
