@@ -86,7 +86,6 @@ static int is_our_python(void)
 /* Lets a Python of another environment find cffi and npumat. Its own packages come first. */
 static int extend_path(void)
 {
-    PyGILState_STATE lock = PyGILState_Ensure();
     PyObject *names = Py_BuildValue("{sO}", "__builtins__", PyEval_GetBuiltins());
     PyObject *result = names ? PyRun_String(EXTEND_PATH, Py_file_input, names, names) : NULL;
     int done = result != NULL;
@@ -94,6 +93,19 @@ static int extend_path(void)
         PyErr_Print();
     Py_XDECREF(result);
     Py_XDECREF(names);
+    return done;
+}
+
+static int start_runtime(void)
+{
+    PyGILState_STATE lock = PyGILState_Ensure();
+    int found = extend_path();
+#if PY_VERSION_HEX < 0x030C0000
+    /* cffi's start-up uses the capsule type's version tag as a lock, and aborts if Python has set
+     * it, as any attribute lookup on a capsule does. This clears it, and the GIL keeps it clear. */
+    PyType_Modified(&PyCapsule_Type);
+#endif
+    int done = found && npumat_start(&state);
     PyGILState_Release(lock);
     return done;
 }
@@ -105,8 +117,7 @@ static void start(void)
 
     owner = getpid();
     sigaction(SIGINT, NULL, &interrupt);
-    running = is_our_python() && (is_python || start_python()) && extend_path() &&
-              npumat_start(&state);
+    running = is_our_python() && (is_python || start_python()) && start_runtime();
     if (!is_python) /* importing `signal` takes Ctrl-C over */
         sigaction(SIGINT, &interrupt, NULL);
 }

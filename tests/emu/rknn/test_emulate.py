@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-import rknpu
 from emu._dropin import build
 from npumat import UnavailableError
 from rknpu._chips import TYPES
@@ -73,6 +72,16 @@ def test_a_ctypes_script_multiplies_from_three_threads():
     assert outcome(done) == (0, "12 right\n", "")
 
 
+def test_a_script_that_has_looked_into_a_capsule():
+    """That gives the type a version tag, which cffi's start-up takes for its own lock."""
+    code = (
+        "import datetime, runpy; hasattr(datetime.datetime_CAPI, 'anything');"
+        f"runpy.run_path({str(SCRIPT)!r}, run_name='__main__')"
+    )
+    done = emulate("rk3588", "--strict", "--", sys.executable, "-c", code)
+    assert outcome(done) == (0, "12 right\n", "")
+
+
 def test_a_script_in_an_environment_without_npumat(tmp_path):
     venv.create(tmp_path, symlinks=True)
     done = emulate("rk3588", "--", tmp_path / "bin" / "python", "-I", SCRIPT)
@@ -89,16 +98,18 @@ def test_the_rknpu_device_finds_the_library_and_every_report_says_emulated():
     assert json.loads(selftest)["devices"][0]["emulated"] is True
 
 
-def test_the_label_follows_the_file(tmp_path, monkeypatch):
+def test_the_label_follows_the_file(tmp_path):
+    def emulated(path, **environment):
+        """In a child: a loaded librknnrt.so would be the `rknpu` of every later test."""
+        code = "import rknpu; print(rknpu.load().emulated)"
+        return run_python("-c", code, NPUMAT_RKNN_LIBRARY=path, **environment).stdout
+
     copy = shutil.copy(build.library_folder(virtual("rk3588")) / "librknnrt.so", tmp_path / "x.so")
-    monkeypatch.setenv("NPUMAT_RKNN_LIBRARY", str(copy))
-    assert rknpu.load().emulated
+    assert emulated(copy) == "True\n"
     other = tmp_path / "librknnrt.so"
     source = b"int rknn_matmul_run(void) { return 0; }"
     subprocess.run([*build._compiler(), "-shared", "-xc", "-", "-o", other], input=source)
-    monkeypatch.setenv("NPUMAT_RKNN_LIBRARY", str(other))
-    monkeypatch.setenv("NPUMAT_RKNN_CHIP", "rk3588")
-    assert not rknpu.load().emulated
+    assert emulated(other, NPUMAT_RKNN_CHIP="rk3588") == "False\n"
 
 
 def test_c_and_cpp_find_the_headers_and_the_library_unaided(tmp_path):
