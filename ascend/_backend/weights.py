@@ -65,7 +65,7 @@ class CardWeight(OnCard, Weight):
             self._multiply(a, out)
 
     def _blocks(self, rows: int) -> list[slice]:
-        return list(self._card.blocks(0, rows, 4 * self._count * sum(self._shape)))
+        return self._card.blocks(0, rows, 4 * self._count * sum(self._shape))
 
     def _tiles(self, length: int) -> list[slice]:
         """K or N, in slices that are short enough for a quantised product."""

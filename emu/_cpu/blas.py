@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from npumat._arrays import slices
 from npumat._dtypes import Array
 
 #: Writes the given rows of B into a float32 array.
@@ -51,8 +52,7 @@ def integer_product(
     for columns, panel in _panels(widen, out.shape[1], m, k, transposed):
         sums = out[:, columns]
         np.copyto(sums, wide[:, :run] @ panel[:, :run].T, casting="unsafe")
-        for start in range(run, k, run):
-            part = slice(start, start + run)
+        for part in slices(run, k, run):
             sums += (wide[:, part] @ panel[:, part].T).astype(np.int32)
 
 

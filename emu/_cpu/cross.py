@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from npumat._arrays import slices
 from npumat._dtypes import Array
 from npumat._kernels.elementwise import convert
 
@@ -17,8 +18,7 @@ def cross(a: Array, b: Array) -> Array:
         wide = np.dtype(np.float64)
     out = np.empty(a.shape, a.dtype)
     with np.errstate(all="ignore"):
-        for top in range(0, len(a), _BLOCK_ROWS):
-            block = slice(top, top + _BLOCK_ROWS)
+        for block in slices(0, len(a), _BLOCK_ROWS):
             x, y = convert(a[block], wide), convert(b[block], wide)
             for i, j, k in ((0, 1, 2), (1, 2, 0), (2, 0, 1)):
                 out[block, i] = x[:, j] * y[:, k] - x[:, k] * y[:, j]

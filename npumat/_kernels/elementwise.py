@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 from numpy import empty  # np.empty is slow to look up
 
+from npumat._arrays import slices
 from npumat._dtypes import Array, DType, name_of
 from npumat._kernels.activation import activate
 from npumat._kernels.loader import native
@@ -161,8 +162,7 @@ def quantize_rows(x: Array, signs: Array | None = None) -> tuple[Array, Array]:
         kernels.quantize_rows(name, x, codes, scales, signs)
         return codes, scales
     height = max(64, _BLOCK_ELEMENTS // max(shape[1], 1))
-    for top in range(0, shape[0], height):
-        rows = slice(top, top + height)
+    for rows in slices(0, shape[0], height):
         if kernels is None:
             part = x[rows] if signs is None else rotate(x[rows])
             codes[rows], scales[rows] = _quantize_in_numpy(part, short=signs is not None)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from npumat._arrays import slices
 from npumat._dtypes import Array, DType
 from npumat._errors import UnsupportedError
 from npumat._kernels.elementwise import convert
@@ -36,8 +37,7 @@ def split(
     count = len(x.data)
     terms: list[tuple[Array, Array]] = []
     height = max(1, _BLOCK_ELEMENTS // x.length)
-    for top in range(0, count, height):
-        block = slice(top, top + height)
+    for block in slices(0, count, height):
         values = convert(decode_rows(x.select(block), rounding), _FLOAT32)
         for index, (matrix, scales) in enumerate(_terms(values, dtype, exact)):
             if index == _MOST_TERMS:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from npumat._arrays import slices
 from npumat._checkpoint.gguf.types import BY_NAME, Layout, Type
 from npumat._checkpoint.messages import RAW
 from npumat._checkpoint.recipe import Recipe, Value
@@ -62,8 +63,7 @@ def _quantized(tensor: Tensor, type: Type, layout: Layout) -> Value:
     samples = layout.unpack(np.zeros((1, type.nbytes), np.uint8))
     parts = [np.empty((len(blocks), x.shape[1]), x.dtype) for x in samples if x is not None]
     with np.errstate(all="ignore"):  # a scale may be inf or NaN
-        for start in range(0, len(blocks), step):
-            chunk = slice(start, start + step)
+        for chunk in slices(0, len(blocks), step):
             for part, values in zip(parts, layout.unpack(blocks[chunk]), strict=False):
                 part[chunk] = values
     data = parts[0].reshape(*rows, row_bytes(layout.format, k))
